@@ -1,7 +1,8 @@
-"""The run folder: evidence.json and report.json, each replaced whole and atomically."""
+"""The run folder. Each of its files is replaced whole and atomically."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 from collections.abc import Sequence
@@ -12,9 +13,11 @@ import msgspec
 from trainmedic.evidence import merging, packing
 from trainmedic.evidence.job import Evidence
 from trainmedic.evidence.packing import PACKED_FORMAT
+from trainmedic.evidence.timeline import Timeline
 
-EVIDENCE, REPORT = "evidence.json", "report.json"
-MAX_EVIDENCE_BYTES = 256 * 2**20
+EVIDENCE, REPORT, TIMELINES = "evidence.json", "report.json", "timelines"
+MAX_EVIDENCE_BYTES, MAX_TIMELINE_BYTES = 256 * 2**20, 16 * 2**20
+_BOM = b"\xef\xbb\xbf"
 
 
 class FolderError(Exception):
@@ -32,7 +35,7 @@ def prepare(path: Path) -> None:
 
 def make_way(path: Path, attempt: int) -> None:
     """Move the files of the attempt before this one, or of an earlier run, into a folder of their own."""
-    files = [path / name for name in (EVIDENCE, REPORT) if (path / name).exists()]
+    files = [path / name for name in (EVIDENCE, REPORT, TIMELINES) if (path / name).exists()]
     if attempt == 1:
         files += path.glob("attempt-[0-9]*")
         place = next(one for number in itertools.count(1) if not (one := path / f"earlier-{number}").exists())
@@ -66,7 +69,7 @@ def load(path: Path) -> Evidence:
     try:
         if file.stat().st_size > MAX_EVIDENCE_BYTES:
             raise FolderError(f"{file} is larger than {MAX_EVIDENCE_BYTES >> 20} MiB, which no run writes")
-        content = file.read_bytes().removeprefix(b"\xef\xbb\xbf")
+        content = file.read_bytes().removeprefix(_BOM)
         version = msgspec.json.decode(content, type=_Version).format
         if version > PACKED_FORMAT:
             raise FolderError(
@@ -81,6 +84,16 @@ def load(path: Path) -> Evidence:
         raise FolderError(f"cannot read {file}: {error.strerror}") from None
     except (msgspec.DecodeError, ValueError, IndexError, RecursionError) as error:
         raise FolderError(f"{file} is damaged ({error}); {REPORT} beside it may still hold the verdict") from None
+
+
+def load_timelines(path: Path) -> list[Timeline]:
+    """One for each supervisor. A folder may have none, and one that is damaged is left out."""
+    found = []
+    for file in sorted((path / TIMELINES).glob("[!.]*.json")):
+        with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
+            if file.is_file() and file.stat().st_size <= MAX_TIMELINE_BYTES:
+                found.append(msgspec.json.decode(file.read_bytes().removeprefix(_BOM), type=Timeline))
+    return found
 
 
 def load_merged(paths: Sequence[Path]) -> Evidence:
