@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 import trainmedic
-from trainmedic.commands import demo, doctor, explain, history, inspect, run
+from trainmedic.commands import demo, doctor, explain, history, inspect, report, run
 from trainmedic.commands.parsing import CommandError, Parser
 
 
@@ -12,7 +12,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = Parser(prog="trainmedic", description=(trainmedic.__doc__ or "").partition("\n")[0])
     parser.add_argument("--version", action="version", version=f"trainmedic {trainmedic.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in (run, explain, inspect, doctor, history, demo):
+    for command in (run, explain, inspect, doctor, history, report, demo):
         command.add_to(commands)
     try:
         parsed, unknown = parser.parse_known_args(arguments)
