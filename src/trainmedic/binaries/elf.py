@@ -1,6 +1,6 @@
 """What the dynamic loader would read from a 64-bit little-endian ELF file.
 
-pyelftools parses every symbol into an object, which is too slow for a whole environment: see docs/doctor.md.
+pyelftools parses every symbol into an object, which is too slow for a whole environment: see docs/figures.md.
 """
 
 import os
