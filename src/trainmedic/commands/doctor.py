@@ -1,11 +1,9 @@
 """trainmedic doctor"""
 
 import argparse
-import contextlib
 import gc
-import os
-import sys
 
+from trainmedic.commands import output
 from trainmedic.commands.parsing import CommandError, Commands, seconds
 
 FOUND_AN_ERROR = 1
@@ -36,65 +34,49 @@ def add_to(commands: Commands) -> None:
 
 
 def _execute(parsed: argparse.Namespace) -> int:
-    from trainmedic.doctor import DoctorError
-
-    try:
-        status, output = _compare(parsed) if parsed.diff else _examine(parsed)
-    except DoctorError as error:
-        raise CommandError(str(error)) from None
-    with contextlib.suppress(BrokenPipeError), open(sys.stdout.fileno(), "wb", closefd=False) as file:
-        file.write(output)
-    return status
+    return _compare(parsed) if parsed.diff else _examine(parsed)
 
 
-def _compare(parsed: argparse.Namespace) -> tuple[int, bytes]:
-    from trainmedic.doctor import diff
+def _compare(parsed: argparse.Namespace) -> int:
+    import msgspec
+
+    from trainmedic.doctor import DoctorError, diff
     from trainmedic.report.terminal import Style
 
     if parsed.paths or parsed.python or parsed.gpu or parsed.driver or parsed.smoke:
         parsed.parser.error("--diff compares what was saved, and goes only with --json")
-    difference = diff.compare(*parsed.diff)
-    return 0, _to_json(difference) if parsed.json else diff.render(difference, Style.of(1)).encode()
+    try:
+        difference = diff.compare(*parsed.diff)
+    except DoctorError as error:
+        raise CommandError(str(error)) from None
+    if parsed.json:
+        output.write(msgspec.json.format(msgspec.json.encode(difference), indent=2) + b"\n")
+    else:
+        output.write(diff.render(difference, Style.of(1)))
+    return 0
 
 
-def _examine(parsed: argparse.Namespace) -> tuple[int, bytes]:
-    if sys.platform != "linux":
-        raise CommandError("libraries can be examined only on Linux; here the doctor has only --diff")
-    from trainmedic.doctor import examine, text
+def _examine(parsed: argparse.Namespace) -> int:
+    from trainmedic import api
+    from trainmedic.doctor import text
     from trainmedic.report.terminal import Style
 
     if parsed.smoke_timeout <= 0:
         parsed.parser.error("--smoke-timeout must be above 0")
-    python = _active_python() if parsed.python is None else parsed.python
-    question = examine.Question(
-        python, dict(os.environ), parsed.python is not None, parsed.paths, parsed.gpu, parsed.driver
-    )
     gc.disable()  # it would walk the symbol tables again and again, for a third of the time
-    result = examine.examine(question)
-    if parsed.smoke:
-        from trainmedic.doctor import smoke
-
-        result.findings = examine.by_severity(
-            [*result.findings, *smoke.check(result, os.environ, parsed.smoke_timeout)]
+    try:
+        result = api.doctor(
+            *parsed.paths,
+            python=parsed.python,
+            gpus=parsed.gpu,
+            driver=parsed.driver,
+            smoke=parsed.smoke,
+            smoke_timeout_s=parsed.smoke_timeout,
         )
-    status = FOUND_AN_ERROR if any(remark.severity == "error" for remark in result.findings) else 0
-    return status, _to_json(result) if parsed.json else text.render(
-        result, Style.of(1), bool(parsed.paths), parsed.verbose
-    ).encode()
-
-
-def _active_python() -> str:
-    """trainmedic may be installed apart from the job, as pipx does it. Our own Python wins if it has a framework."""
-    from importlib.util import find_spec
-
-    if not any(find_spec(name) for name in ("torch", "tensorflow", "jax")):
-        for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
-            if os.environ.get(variable) and os.path.exists(python := f"{os.environ[variable]}/bin/python"):
-                return python
-    return sys.executable
-
-
-def _to_json(result: object) -> bytes:
-    import msgspec
-
-    return msgspec.json.format(msgspec.json.encode(result), indent=2) + b"\n"
+    except api.Error as error:
+        raise CommandError(str(error)) from None
+    if parsed.json:
+        output.write(api.to_json(result))
+    else:
+        output.write(text.render(result, Style.of(1), bool(parsed.paths), parsed.verbose))
+    return FOUND_AN_ERROR if any(remark.severity == "error" for remark in result.findings) else 0

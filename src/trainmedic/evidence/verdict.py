@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 Cause = Literal[
     "collective-mismatch",
@@ -61,62 +61,85 @@ class Signature(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     asynchronous: bool = False  # reported by a later call than the one at fault
 
 
+# The docstrings and descriptions from here on go into the report's JSON Schema: run tools/report_schema.py.
+
+
 class Culprit(Struct, frozen=True):
-    rank: int | None
-    host: str
-    pid: int | None
+    """A process at fault."""
+
+    rank: Annotated[int | None, Meta(description="The global rank, if known. A worker or helper has its owner's.")]
+    host: Annotated[str, Meta(description="The host's name, or empty if the evidence does not give it.")]
+    pid: Annotated[int | None, Meta(description="The process id on that host, if known.")]
 
 
 class Location(Struct, frozen=True):
-    file: str
-    line: int
-    function: str
-    source: str | None = None
+    """A line of the job's code."""
+
+    file: Annotated[str, Meta(description="The path, as the job saw it.")]
+    line: Annotated[int, Meta(description="Counted from 1.")]
+    function: Annotated[str, Meta(description="The function's name, or <module>.")]
+    source: Annotated[str | None, Meta(description="The line's text, if it could be read.")] = None
 
 
 class Native(Struct, frozen=True):
-    signal: str
-    library: str | None
-    symbol: str | None
+    """Where a process crashed in native code."""
+
+    signal: Annotated[str, Meta(description="The signal's name, such as SIGSEGV.")]
+    library: Annotated[
+        str | None, Meta(description="The innermost library beyond the C and C++ runtimes and the GPU driver.")
+    ]
+    symbol: Annotated[str | None, Meta(description="That library's innermost named frame.")]
 
 
 class Detail(Struct, frozen=True):
     """One row of the verdict on screen."""
 
-    label: str
-    text: str
-    location: Location | None = None
+    label: Annotated[str, Meta(description="The row's heading, such as `Why` or `rank 1`.")]
+    text: Annotated[str, Meta(description="What the row says.")]
+    location: Annotated[Location | None, Meta(description="The line of code that it is about.")] = None
 
 
 class Trace(Struct, frozen=True):
-    title: str
-    frames: tuple[str, ...]
+    """A stack, as text."""
+
+    title: Annotated[str, Meta(description="Such as `Python stack` or `Native stack`.")]
+    frames: Annotated[tuple[str, ...], Meta(description="Innermost first.")]
 
 
 class Quote(Struct, frozen=True):
-    """A line of a log that the verdict rests on. `line` counts from 1."""
+    """A line of a log that the verdict rests on."""
 
-    file: str
-    line: int
-    text: str
+    file: Annotated[str, Meta(description="The log's name.")]
+    line: Annotated[int, Meta(description="Counted from 1.")]
+    text: Annotated[str, Meta(description="What the line says.")]
 
 
 class Report(Struct, kw_only=True):
-    format: int = 1
-    cause: Cause
-    certainty: Certainty
-    summary: str
-    culprits: list[Culprit] = []
-    locations: list[Location] = []
-    native: Native | None = None
-    evidence: list[str] = []
-    advice: list[str] = []
-    attempts: int = 1
-    stopped_by: Literal["trainmedic", "signal"] | None = None
-    job_exit_status: int | None = None
-    not_collected: list[str] = []
-    step: int | None = None
-    details: list[Detail] = []
-    stacks: list[Trace] = []
-    quotes: list[Quote] = []
-    seen_before: list[str] = []
+    """The verdict on one job. After restarts it describes the last attempt."""
+
+    format: Annotated[int, Meta(description="The version of this shape. Fields may be added within one.")] = 1
+    cause: Annotated[Cause, Meta(description="The root of the failure, not its loudest symptom; `none` if healthy.")]
+    certainty: Annotated[Certainty, Meta(description="Of the cause. It does not decide whether a job is stopped.")]
+    summary: Annotated[str, Meta(description="What happened, in one sentence.")]
+    culprits: Annotated[
+        list[Culprit], Meta(description="Those at fault, never their victims. Empty if the evidence does not say.")
+    ] = []
+    locations: Annotated[
+        list[Location], Meta(description="At most three lines of the user's own code, the most telling first.")
+    ] = []
+    native: Annotated[Native | None, Meta(description="Set only for the cause `native-crash`.")] = None
+    evidence: Annotated[list[str], Meta(description="What the verdict rests on, and the run's warnings.")] = []
+    advice: Annotated[list[str], Meta(description="What to do next.")] = []
+    attempts: Annotated[int, Meta(description="How often the job was started.")] = 1
+    stopped_by: Annotated[
+        Literal["trainmedic", "signal"] | None, Meta(description="What ended the job, if it did not end by itself.")
+    ] = None
+    job_exit_status: Annotated[
+        int | None, Meta(description="The job's own, 128+N for signal N. Null if unknown, or if trainmedic ended it.")
+    ] = None
+    not_collected: Annotated[list[str], Meta(description="What could not be seen, and why.")] = []
+    step: Annotated[int | None, Meta(description="Optimizer steps finished, if any were seen.")] = None
+    details: Annotated[list[Detail], Meta(description="The rows of the verdict on screen.")] = []
+    stacks: Annotated[list[Trace], Meta(description="Python and native stacks of the failure.")] = []
+    quotes: Annotated[list[Quote], Meta(description="The lines of a log that the verdict rests on.")] = []
+    seen_before: Annotated[list[str], Meta(description="Sentences on earlier cases of this failure.")] = []

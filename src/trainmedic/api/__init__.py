@@ -1,0 +1,37 @@
+"""trainmedic for Python programs. The names in `__all__` are public, and docs/api.md describes them.
+
+Nothing here prints, exits or touches signal handlers. Any thread may call it, also while it runs an asyncio loop.
+"""
+
+from trainmedic.api.examinations import doctor
+from trainmedic.api.formats import report_schema, to_json
+from trainmedic.api.inputs import Error
+from trainmedic.api.runs import Run, read_run
+from trainmedic.api.verdicts import explain, explain_text
+from trainmedic.evidence import Cause, Certainty, Culprit, Detail, Location, Native, Quote, Report, Trace
+from trainmedic.evidence.environment import Examination, Gpu, Library, Remark, Severity
+
+__all__ = [
+    "Cause",
+    "Certainty",
+    "Culprit",
+    "Detail",
+    "Error",
+    "Examination",
+    "Gpu",
+    "Library",
+    "Location",
+    "Native",
+    "Quote",
+    "Remark",
+    "Report",
+    "Run",
+    "Severity",
+    "Trace",
+    "doctor",
+    "explain",
+    "explain_text",
+    "read_run",
+    "report_schema",
+    "to_json",
+]

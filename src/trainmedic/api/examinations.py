@@ -1,0 +1,58 @@
+"""The doctor's examination of libraries, the driver and the machine."""
+
+import os
+import sys
+from collections.abc import Iterable
+from importlib.util import find_spec
+
+from trainmedic.api.inputs import Error, StrPath, name_of
+from trainmedic.doctor import DoctorError
+from trainmedic.evidence.environment import Examination
+
+
+def doctor(
+    *paths: StrPath,
+    python: StrPath | None = None,
+    gpus: str | Iterable[str] = (),
+    driver: str | None = None,
+    smoke: bool = False,
+    smoke_timeout_s: float = 120.0,
+) -> Examination:
+    """Check libraries, folders and wheels, or with no paths all that `python` has installed, and this machine.
+
+    `gpus` (such as "H100" or "sm_86") and `driver` (such as "550.54.15") take the place of this host's. `smoke` also
+    runs each framework, in a child process. A broken environment gives findings, and only bad input raises `Error`.
+    """
+    if sys.platform != "linux":
+        raise Error("libraries can be examined only on Linux; here the doctor has only --diff")
+    if not smoke_timeout_s > 0:
+        raise Error(f"smoke_timeout_s is {smoke_timeout_s}; it must be above 0")
+    # These need Linux, and the rest of the API does not.
+    from trainmedic.doctor import examine
+    from trainmedic.doctor.smoke import check as smoke_test
+
+    question = examine.Question(
+        python=_active_python() if python is None else name_of(python),
+        variables=dict(os.environ),
+        is_the_jobs_python=python is not None,
+        paths=list(map(name_of, paths)),
+        gpus=[gpus] if isinstance(gpus, str) else list(gpus),
+        driver=driver,
+    )
+    try:
+        result = examine.examine(question)
+    except DoctorError as error:
+        raise Error(str(error)) from None
+    if smoke:
+        remarks = smoke_test(result, question.variables, smoke_timeout_s)
+        result.findings = examine.by_severity([*result.findings, *remarks])
+    return result
+
+
+def _active_python() -> str:
+    """trainmedic may be installed apart from the job, as pipx does it. Our own Python wins if it has a framework."""
+    if not any(name in sys.modules or find_spec(name) for name in ("torch", "tensorflow", "jax")):
+        for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
+            if os.environ.get(variable) and os.path.exists(python := f"{os.environ[variable]}/bin/python"):
+                return python
+    return sys.executable

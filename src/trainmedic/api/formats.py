@@ -1,0 +1,21 @@
+"""Results as JSON, and the schema of the report."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from trainmedic.evidence import Report
+from trainmedic.evidence.environment import Examination
+
+SCHEMA = Path(__file__).with_name("report.schema.json")
+
+
+def to_json(result: Report | Examination) -> str:
+    """What the command prints with --json."""
+    return msgspec.json.format(msgspec.json.encode(result), indent=2).decode() + "\n"
+
+
+def report_schema() -> dict[str, Any]:
+    """The JSON Schema (draft 2020-12) of report.json, `explain --json` and `inspect --json`."""
+    return msgspec.json.decode(SCHEMA.read_bytes(), type=dict[str, Any])

@@ -1,0 +1,78 @@
+"""What a run folder says, without the evidence, whose shape is not public."""
+
+from __future__ import annotations
+
+import os
+import re
+from datetime import datetime
+from pathlib import Path
+
+import msgspec
+
+from trainmedic.api.inputs import Error, StrPath, name_of
+from trainmedic.evidence import Evidence, Report, folder
+
+REPORT_FORMAT = 1
+
+
+class Run(msgspec.Struct, frozen=True, kw_only=True):
+    """One start of a job under `trainmedic run`."""
+
+    folder: Path
+    command: tuple[str, ...]  # with what looks like a secret masked
+    hosts: tuple[str, ...]
+    started_at: datetime
+    attempt: int
+    warnings: tuple[str, ...]
+    report: Report | None  # None until there is a verdict
+    earlier_attempts: tuple[Run, ...]  # oldest first
+
+
+def read_run(path: StrPath) -> Run:
+    """The latest attempt in a run folder, as it was saved. Raises `Error` if that is no run folder, or is damaged."""
+    place = Path(name_of(path))
+    evidence = load_evidence(place)
+    try:
+        started_at = datetime.fromisoformat(evidence.started_at)
+    except ValueError:
+        raise Error(f"{place / folder.EVIDENCE} has no valid start time; `explain` may still judge it") from None
+    return Run(
+        folder=place,
+        command=evidence.command,
+        hosts=tuple(dict.fromkeys(node.host for node in evidence.nodes.values())) or (evidence.host,),
+        started_at=started_at,
+        attempt=evidence.attempt,
+        warnings=tuple(incident.text for incident in evidence.incidents),
+        report=load_report(place),
+        earlier_attempts=tuple(map(read_run, _earlier_attempts(place))),
+    )
+
+
+def load_evidence(*places: Path) -> Evidence:
+    try:
+        return folder.load_merged(places)
+    except folder.FolderError as error:
+        raise Error(str(error)) from None
+
+
+def load_report(place: Path) -> Report | None:
+    file = place / folder.REPORT
+    if not os.path.isfile(file):
+        return None
+    try:
+        report = msgspec.json.decode(file.read_text(encoding="utf-8-sig"), type=Report)
+    except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise Error(f"{file} is unreadable or damaged ({error}); `explain` judges the run again") from None
+    if report.format > REPORT_FORMAT:
+        raise Error(f"{file} has format {report.format}; upgrade trainmedic to read it")
+    return report
+
+
+def _earlier_attempts(place: Path) -> list[Path]:
+    """An attempt may have left no evidence, as on a full disk."""
+    numbered = {
+        int(match[1]): file.parent
+        for file in place.glob(f"attempt-*/{folder.EVIDENCE}")
+        if (match := re.fullmatch(r"attempt-([0-9]+)", file.parent.name)) and not file.parent.is_symlink()
+    }
+    return [numbered[number] for number in sorted(numbered)]

@@ -1,0 +1,100 @@
+"""The verdict on logs, run folders and text."""
+
+import contextlib
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from trainmedic import diagnose
+from trainmedic.api import runs
+from trainmedic.api.inputs import Error, StrPath, name_of, names_of
+from trainmedic.evidence import Evidence, Report, folder
+from trainmedic.evidence.transcript import Transcript
+from trainmedic.logs import catalogue, reader, sources
+from trainmedic.logs.catalogue import Catalogue
+
+Progress = Callable[[int, int | None], object]
+
+# Readers share their compiled Hyperscan databases, each of which has scratch space for one scan.
+_reading = threading.RLock()
+
+
+def explain(
+    *paths: StrPath, signatures: StrPath | Iterable[StrPath] = (), on_progress: Progress | None = None
+) -> Report:
+    """The verdict on one job, from its logs, folders of logs or run folders. "-" is standard input.
+
+    `signatures` are TOML files of your own. `on_progress` is called with the bytes of log read so far, and their total
+    if that is known. Raises `Error` if an input is missing, empty, binary or damaged.
+    """
+    names = list(map(name_of, paths))
+    if not names:
+        raise Error("there is nothing to explain; name a log, a folder of logs or a run folder")
+    if any("\n" in name and not os.path.lexists(name) for name in names):
+        raise Error("a path of several lines does not exist; if it is the log itself, pass it to explain_text()")
+    known = _catalogue(signatures)
+    folders = [Path(name) for name in names if os.path.exists(os.path.join(name, folder.EVIDENCE))]
+    logs = [name for name in names if Path(name) not in folders]
+    evidence = runs.load_evidence(*folders) if folders else Evidence()
+    if logs:
+        evidence.transcript = _read(logs, known, on_progress)
+    if not folders:
+        return _judge(evidence, known)
+    try:
+        verdict = _judge(evidence, known)
+    except LookupError as error:
+        raise Error(f"the evidence in {folders[0]} contradicts itself ({error!r}); see report.json") from None
+    # What the history knew when the run ended is in its report, and not in its evidence.
+    with contextlib.suppress(Error):
+        verdict.seen_before = saved.seen_before if (saved := runs.load_report(folders[0])) else []
+    return verdict
+
+
+def explain_text(text: str, *, name: str = "text", signatures: StrPath | Iterable[StrPath] = ()) -> Report:
+    """The verdict on a job's output, which is quoted as the file `name`. Raises `Error` if it is empty or binary."""
+    if not isinstance(text, str):
+        raise TypeError(f"the text must be a str, not {type(text).__name__}")
+    known = _catalogue(signatures)
+    try:
+        # By way of a file, so that a long text is skimmed, and a pasted one unwrapped, just as a log is.
+        with tempfile.TemporaryDirectory(prefix="trainmedic-") as place:
+            file = Path(place, "text")
+            file.write_bytes(text.encode(errors="replace"))
+            transcript = _read([str(file)], known)
+    except Error:
+        raise Error("the text is empty or binary; pass what the job printed") from None
+    except OSError as error:
+        raise Error(f"cannot write a temporary file: {error.strerror}; set TMPDIR to a folder with room") from None
+    transcript.logs[0].name = name
+    return _judge(Evidence(transcript=transcript), known)
+
+
+def _catalogue(files: StrPath | Iterable[StrPath]) -> Catalogue:
+    known = catalogue.read(map(Path, names_of(files)))
+    if known.problems:
+        raise Error(known.problems[0])
+    return known
+
+
+def _read(names: list[str], known: Catalogue, on_progress: Progress | None = None) -> Transcript:
+    done = 0
+
+    def count(size: int) -> None:
+        nonlocal done
+        done += size
+        if on_progress:
+            on_progress(done, total)
+
+    try:
+        found = sources.find(names)
+        total = None if sources.STDIN in names else sum(source.size or 0 for source in found) or None
+        with _reading:
+            return reader.read(found, known, count)
+    except sources.LogError as error:
+        raise Error(str(error)) from None
+
+
+def _judge(evidence: Evidence, known: Catalogue) -> Report:
+    return diagnose.judge(evidence, [one for one in known.signatures if one.severity != "harmless"])
