@@ -1,23 +1,42 @@
 """The command line. Each command's module adds its arguments, and imports what it needs only when it runs."""
 
+import argparse
 import sys
 from collections.abc import Sequence
 
 import trainmedic
-from trainmedic.commands import demo, doctor, explain, history, inspect, report, run
+from trainmedic.commands import completion, demo, doctor, explain, history, inspect, report, run
 from trainmedic.commands.parsing import CommandError, Parser
+
+EPILOG = """\
+examples:
+  trainmedic run -- torchrun --nproc-per-node=4 train.py    watch a job
+  trainmedic explain slurm-123.out                          a job that has failed
+  trainmedic inspect 4242                                   a job that is hung now
+  trainmedic doctor --gpu H100                              before the job starts
+
+Each command has its own --help. Set NO_COLOR=1 for output without colours."""
+
+
+def make_parser() -> Parser:
+    parser = Parser(prog="trainmedic", description=(trainmedic.__doc__ or "").partition("\n")[0], epilog=EPILOG)
+    parser.add_argument("--version", action="version", version=f"trainmedic {trainmedic.__version__}")
+    commands = parser.add_subparsers(prog=parser.prog, metavar="COMMAND", required=True)
+    for command in (run, explain, inspect, doctor, history, report, demo, completion):
+        command.add_to(commands)
+    return parser
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parsed, unknown = make_parser().parse_known_args(arguments)
+    if unknown:
+        parsed.parser.error(f"unknown option {unknown[0]}")
+    return parsed
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = Parser(prog="trainmedic", description=(trainmedic.__doc__ or "").partition("\n")[0])
-    parser.add_argument("--version", action="version", version=f"trainmedic {trainmedic.__version__}")
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in (run, explain, inspect, doctor, history, report, demo):
-        command.add_to(commands)
     try:
-        parsed, unknown = parser.parse_known_args(arguments)
-        if unknown:
-            parsed.parser.error(f"unknown option {unknown[0]}")
+        parsed = parse(arguments)
         status: int = parsed.execute(parsed)
     except CommandError as error:
         from trainmedic.report.terminal import plain

@@ -16,13 +16,18 @@ SCENARIOS = {
     "silent-segfault": "a native thread crashes with no trace",
     "hidden-segfault": "a helper process crashes, and its rank sees only EOFError",
 }
+EXAMPLES = """\
+examples:
+  trainmedic demo
+  trainmedic demo hidden-segfault"""
 JOBS = Path(__file__).resolve().parent.parent / "demos"
 
 
 def add_to(commands: Commands) -> None:
     summary = "run a small three-rank job on the CPU into a real failure, and show the verdict"
     listing = "\n".join(f"  {name:17}{text}" for name, text in SCENARIOS.items())
-    parser = commands.add_parser("demo", help=summary, description=summary, epilog=f"scenarios:\n{listing}")
+    epilog = f"scenarios:\n{listing}\n\n{EXAMPLES}"
+    parser = commands.add_parser("demo", help=summary, description=summary, epilog=epilog)
     default = next(iter(SCENARIOS))
     parser.add_argument(
         "scenario", nargs="?", choices=SCENARIOS, default=default, metavar="SCENARIO", help=f"default: {default}"

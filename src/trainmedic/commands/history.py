@@ -1,14 +1,18 @@
 """trainmedic history"""
 
 import argparse
-import contextlib
 import os
 import sys
 from pathlib import Path
 
+from trainmedic.commands import output
 from trainmedic.commands.parsing import CommandError, Commands
 
 EPILOG = """\
+examples:
+  trainmedic history
+  trainmedic history --json experiments/    every run at or below a folder
+
 With no FOLDER it shows ./trainmedic-runs and every failure in your index, which
 `trainmedic run` keeps in ~/.local/state/trainmedic/history. TRAINMEDIC_HISTORY
 names another place for the index, or switches it off with `off`."""
@@ -36,9 +40,7 @@ def _execute(parsed: argparse.Namespace) -> int:
     for problem in survey.problems:
         print(f"trainmedic: left out: {terminal.plain(problem)}", file=sys.stderr)
     style = terminal.Style.of(1)
-    text = listing.to_json(failures, survey) if parsed.json else listing.render(failures, survey, style).encode()
-    with contextlib.suppress(BrokenPipeError), open(sys.stdout.fileno(), "wb", closefd=False) as output:
-        output.write(text)
+    output.write(listing.to_json(failures, survey) if parsed.json else listing.render(failures, survey, style))
     return 0
 
 

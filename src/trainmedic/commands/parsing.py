@@ -22,6 +22,14 @@ class Parser(argparse.ArgumentParser):
         self._error_status = error_status
         self.set_defaults(parser=self)
 
+    @property
+    def arguments(self) -> list[argparse.Action]:
+        return self._actions
+
+    @property
+    def commands(self) -> dict[str, "Parser"]:
+        return next((one.choices for one in self._actions if isinstance(one, argparse._SubParsersAction)), {})
+
     def error(self, message: str) -> NoReturn:
         raise CommandError(f"{message}; see `{self.prog} --help`", self._error_status)
 
