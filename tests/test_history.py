@@ -14,7 +14,7 @@ import pytest
 from harness import ROOT, TRAINMEDIC
 
 from trainmedic import diagnose, history, report
-from trainmedic.evidence import Culprit, Evidence, Location, Native, Process, Report
+from trainmedic.evidence import Culprit, Evidence, Location, Native, Process, Report, folder, merging
 from trainmedic.evidence.environment import Environment, Gpu
 from trainmedic.history import index
 from trainmedic.history.series import Series
@@ -192,6 +192,31 @@ def test_cases_are_compared_by_the_culprits_gpu_and_by_library_versions(lab):
         "Both cases share host node01, GPU GPU-bbb, rank 1, driver 550.54 and GPU model A100.",
         "The cases differ in libcufft (10.9.0.58, 11.0.2.54): changing those versions did not cure it.",
     ]
+
+
+def test_a_run_on_several_nodes_is_one_case_in_its_folder_and_in_the_index(lab):
+    run = shutil.copytree(SAVED.parent / "format-2/nan_skip", lab.folder / "trainmedic-runs/run")
+    evidence = folder.load(run)
+    verdict = diagnose.judge(evidence, catalogue.load())
+    (run / "report.json").write_bytes(report.to_json(verdict))
+
+    assert history.recall(verdict, evidence, run) == []
+    ((case,),) = (found["cases"] for found in ask(lab)["failures"])
+    assert case["facts"]["torch"][0].startswith("2.13")
+
+
+def test_the_gpu_and_driver_are_those_of_the_culprits_node(lab):
+    parts = []
+    for node in range(2):
+        evidence = run_on(1, f"node{node}")
+        evidence.processes[7] = Process(7, 1, 0.0)
+        evidence.environment = Environment(driver=f"55{node}", gpus=[Gpu(0, "A100", f"GPU-{node}")], gpus_of={7: [0]})
+        parts.append(merging.place(evidence, node, 0.0))
+
+    history.recall(failure("Stuck.", "rank-stuck", host="node1"), merging.merge(parts), lab.folder / "run")
+
+    (case,) = index.read()
+    assert (case.facts["gpu"], case.facts["driver"]) == (["GPU-1"], ["551"])
 
 
 def test_other_packages_than_frameworks_and_cuda_matter_only_where_they_differ():

@@ -3,7 +3,7 @@
 from trainmedic.diagnose import code, environment, nodes, reruns, words
 from trainmedic.diagnose.finding import Case, Finding, Row
 from trainmedic.diagnose.roster import is_python
-from trainmedic.evidence import Culprit, Detail, Frame, Location, Process, Report
+from trainmedic.evidence import Culprit, Detail, Evidence, Frame, Location, Process, Report
 
 MAX_LOCATIONS = 3
 _KEPT_OUT = "a container, -I, -E, -S, its own PYTHONPATH or an old Python kept the probe out"
@@ -50,6 +50,12 @@ def make_report(case: Case, finding: Finding) -> Report:
         details=[Detail(row.label, row.text, locate(row.frame) if row.frame else None) for row in rows],
         stacks=finding.stacks,
     )
+
+
+def blamed(report: Report, evidence: Evidence) -> list[Process]:
+    """The processes of a report's culprits. In containers, every node may have the same pids."""
+    known = {(evidence.host_of(process), process.local_pid): process for process in evidence.processes.values()}
+    return [process for culprit in report.culprits if (process := known.get((culprit.host, culprit.pid or 0)))]
 
 
 def _most_telling(frames: list[Frame]) -> list[Frame]:

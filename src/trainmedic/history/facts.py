@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterable
 
-from trainmedic.evidence import Evidence, Report
+from trainmedic.diagnose.reports import blamed
+from trainmedic.evidence import Evidence, Process, Report
 from trainmedic.evidence.environment import Environment, Gpu
-from trainmedic.history.marks import blamed, library_name
+from trainmedic.history.marks import library_name
 
 Facts = dict[str, list[str]]
 """By name, its values in one case: two ranks at fault may be on two hosts. What is not known is left out."""
@@ -27,10 +28,11 @@ def is_telling(name: str) -> bool:
 
 def of(report: Report, evidence: Evidence) -> Facts:
     """The most telling first, as only the first few are put into words."""
-    culprits, environment = report.culprits, evidence.environment or Environment()
-    at_fault = blamed(report, evidence)
+    culprits, at_fault = report.culprits, blamed(report, evidence)
+    whole = evidence.environment or Environment()
+    environment = _environment(whole, at_fault)
     processes = [one for one in at_fault if one.python] or list(evidence.processes.values())
-    gpus = _gpus(environment, [process.local_pid for process in at_fault])
+    gpus = _gpus(environment, [process.local_pid for process in at_fault if process.node == environment.node])
     hosts = [node.host for node in evidence.nodes.values()] or [evidence.host]
     versions = _library_versions(environment)
     crashed_in = library_name(report.native.library or "") if report.native else ""
@@ -46,11 +48,16 @@ def of(report: Report, evidence: Evidence) -> Facts:
         "python": [process.python for process in processes],
         **versions,
     }
-    packages = environment.at_start.packages if environment.at_start else {}
+    packages = whole.at_start.packages if whole.at_start else {}  # only the first node keeps its list
     for package in sorted(packages, key=is_telling, reverse=True):
         found.setdefault(package, [packages[package]])
     known = {name: dict.fromkeys(str(one) for one in values if one not in (None, "")) for name, values in found.items()}
     return dict([(name, list(values)[:MAX_VALUES]) for name, values in known.items() if values][:MAX_FACTS])
+
+
+def _environment(whole: Environment, at_fault: list[Process]) -> Environment:
+    """That of the first culprit's node."""
+    return next((one for one in whole.others if at_fault and one.node == at_fault[0].node), whole)
 
 
 def _gpus(environment: Environment, pids: list[int]) -> list[Gpu]:

@@ -61,10 +61,10 @@ def _report(path: Path) -> Report:
 
 
 def _case(path: Path, report: Report) -> Case:
-    try:
-        evidence = files.decode(path / folder.EVIDENCE, Evidence, folder.MAX_EVIDENCE_BYTES)
-    except files.Unreadable:  # the report alone still says what happened
-        evidence = Evidence()
+    evidence = Evidence()  # the report alone still says what happened
+    if os.path.isfile(path / folder.EVIDENCE):  # opening a pipe could block for ever
+        with contextlib.suppress(folder.FolderError):
+            evidence = folder.load(path)
     return cases.of(report, evidence, path, _written(path))
 
 

@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from trainmedic.collect import identity
 from trainmedic.diagnose import words
-from trainmedic.evidence import Evidence, Location, Native, Process, Report
+from trainmedic.diagnose.reports import blamed
+from trainmedic.evidence import Evidence, Location, Native, Report
 
 MAX_WORDS, MESSAGE_CHARS = 16, 2000
 
@@ -64,11 +65,6 @@ def of(report: Report, evidence: Evidence) -> Marks:
     if cause == "unknown" and not error:
         error = f"status {report.job_exit_status} of {_program(evidence.command)}"
     return Marks(cause, error, "" if cause in _LINE_IS_CHANCE else place)
-
-
-def blamed(report: Report, evidence: Evidence) -> list[Process]:
-    known = {(evidence.host_of(process), process.local_pid): process for process in evidence.processes.values()}
-    return [process for culprit in report.culprits if (process := known.get((culprit.host, culprit.pid or 0)))]
 
 
 def library_name(path: str) -> str:
