@@ -10,7 +10,7 @@ import faults
 import pytest
 from harness import TRAINMEDIC, rigged
 
-from trainmedic.evidence import Cause, Evidence, Report
+from trainmedic.evidence import Cause, Culprit, Ending, Evidence, Process, Report, merging
 from trainmedic.supervise import restarts
 from trainmedic.supervise.options import Options
 from trainmedic.supervise.restarts import Attempt
@@ -187,3 +187,15 @@ def test_ten_random_faults_leave_the_weights_as_they_would_have_been(lab):
     told = [json.loads((run.folder / f"attempt-{number}/report.json").read_text()) for number in range(1, 11)]
     assert [one["cause"] for one in told] == [causes[kind] for *_, kind in plan]
     lab.wait_until_empty()
+
+
+@pytest.mark.parametrize(("host", "again"), [("node0", False), ("node1", True)])
+def test_the_culprits_signal_decides_even_if_another_node_has_its_pid(host, again):
+    parts = []
+    for node, sent in enumerate((signal.SIGTERM, signal.SIGKILL)):
+        rank = Process(7, 1, 0.0, ending=Ending(1.0, -sent))
+        parts.append(merging.place(Evidence(host=f"node{node}", processes={7: rank}), node, 0.0))
+    report = Report(cause="killed", certainty="proven", summary="Killed.", culprits=[Culprit(0, host, 7)])
+    options = Options(("train",), Path(), restarts=1)
+
+    assert restarts.decide(options, report, merging.merge(parts), [Attempt("a", 5, 0, 9.0)], None).again == again

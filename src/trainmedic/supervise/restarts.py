@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from trainmedic.diagnose import reruns, words
+from trainmedic.diagnose.reports import blamed
 from trainmedic.evidence import Cause, Evidence, Report
 from trainmedic.supervise.options import Options
 
@@ -78,8 +79,7 @@ def _cancellation(report: Report, evidence: Evidence) -> str | None:
     if evidence.interruption or evidence.dismissal:
         return "the job was ended from outside"
     # A person or a scheduler asks first. SIGKILL out of the blue is a watchdog's or the kernel's.
-    pids = {culprit.pid for culprit in report.culprits}
-    endings = [one.ending.status for one in evidence.processes.values() if one.ending and one.local_pid in pids]
+    endings = [one.ending.status for one in blamed(report, evidence) if one.ending]
     return "somebody asked the job to end" if report.cause == "killed" and -signal.SIGKILL not in endings else None
 
 
