@@ -14,7 +14,7 @@ from trainmedic.collect import gpus
 from trainmedic.doctor import devices
 from trainmedic.evidence.environment import Driver, Gpu
 
-LOST, NO_PERMISSION, NOT_LOADED, MISMATCH = 15, 4, 9, 18
+LOST, NO_PERMISSION, MISMATCH = 15, 4, 18
 
 
 @pytest.fixture
@@ -52,6 +52,14 @@ def test_the_json_has_the_promised_shape(lab):
     assert (finding["cause"], finding["severity"], finding["path"]) == ("cuda-arch-mismatch", "error", str(path))
     assert "sm_86" in finding["summary"] and "compute_86" in finding["advice"]
     assert (listed["path"], listed["sass"], listed["ptx"]) == (str(path), ["sm_70", "sm_90a"], ["sm_90"])
+
+
+def test_an_architecture_that_no_known_gpu_has_is_checked_with_a_warning(lab):
+    library(lab.folder / "libk.so", code=module("sm_50", "sm_90"))
+
+    ((severity, _, summary),) = findings(lab, "--gpu", "sm_99", "--gpu", "sm_50", "--gpu", "H100", "libk.so")
+
+    assert severity == "warning" and "sm_99" in summary
 
 
 def test_odd_file_names_stay_text(lab):

@@ -29,6 +29,7 @@ _NAMES = (
     (r"K80", 37),
     (r"K[24]0[CMX]?", 35),
 )
+KNOWN = TEGRA | {number for _, number in _NAMES} | {30, 50, 88}  # these three have no name above
 
 
 def parse(text: str) -> int:

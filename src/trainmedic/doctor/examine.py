@@ -43,6 +43,7 @@ def examine(question: Question) -> Examination:
         if not asked or not shown:
             result.findings += _here(devices.check(nvml, question.variables, is_running=False), is_meant=not asked)
         result.findings += of_machine.result() if of_machine else []
+        result.findings += [_doubt(device) for device in asked if device.number not in architectures.KNOWN]
         if not result.checked_for:
             summary = "No GPU is known here, so no library was checked against one."
             result.findings.append(
@@ -60,6 +61,12 @@ def asked_devices(names: Sequence[str]) -> list[Device]:
         Device(number, "" if re.fullmatch(r"(?i)(sm|compute)?[_-]?[\d.]+[af]?", name) else name)
         for number, name in found.items()
     ]
+
+
+def _doubt(device: Device) -> Remark:
+    """It is checked all the same: it may be newer than this release."""
+    summary = f"No GPU that trainmedic knows is {device}, so it is either new or mistyped."
+    return Remark("none", "warning", None, summary, "`nvidia-smi --query-gpu=compute_cap --format=csv` prints yours.")
 
 
 def _asked_level(text: str) -> driver.Level:
