@@ -22,7 +22,7 @@ def make_report(case: Case, finding: Finding) -> Report:
     ]
     facts = facts or ([] if finding.cause == "none" else [words.sentence(finding.summary)])
     if restarts := max((world.restarts or 0 for world in roster.worlds), default=0):
-        facts.append(f"torchrun had restarted the ranks {restarts} time{'s' * (restarts > 1)}.")
+        facts.append(f"torchrun had restarted the ranks {words.counted(restarts, 'time')}.")
     facts += [evidence.stop.reason] if evidence.stop else []
     facts += [f"After {words.duration(one.time - evidence.started)}: {one.text}" for one in evidence.incidents]
     facts += [evidence.sequel] if evidence.sequel else []

@@ -23,15 +23,21 @@ def ranks(values: Iterable[int]) -> str:
     return f"rank{'s' * (len(values) != 1)} {numbers(values)}"
 
 
+def counted(number: int, noun: str) -> str:
+    """1 process, 2 processes, 3 libraries"""
+    many = noun.removesuffix("y") + "ies" if noun.endswith("y") else noun + ("es" if noun.endswith("s") else "s")
+    return f"{number} {noun if number == 1 else many}"
+
+
 def some(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def plural(phrase: str, count: int) -> str:
-    """ "waits in" for one, "wait in" for several."""
-    verb, space, rest = phrase.partition(" ")
+    """Makes the verb agree with `count` subjects: "waits in" for one, "wait in" for several."""
     if count == 1:
         return phrase
+    verb, space, rest = phrase.partition(" ")
     irregular = {"is": "are", "was": "were", "has": "have", "does": "do"}
     return irregular.get(verb, verb.removesuffix("s")) + space + rest
 

@@ -112,12 +112,8 @@ def _troubles(gpu: Gpu, is_running: bool) -> Iterator[tuple[Cause, Severity, str
             f"As root: nvidia-smi --gpu-reset -i {gpu.index}",
         )
     if gpu.ecc_errors:
-        yield (
-            "gpu-hardware",
-            "warning",
-            f"has had {gpu.ecc_errors} uncorrected ECC error{'s' * (gpu.ecc_errors > 1)} since the driver was loaded",
-            _REPORT,
-        )
+        errors = words.counted(gpu.ecc_errors, "uncorrected ECC error")
+        yield "gpu-hardware", "warning", f"has had {errors} since the driver was loaded", _REPORT
     if gpu.slowed_by_hardware:
         yield "gpu-hardware", "warning", "is being slowed down by heat or by its power supply", _REPORT
     if gpu.mode == "prohibited":

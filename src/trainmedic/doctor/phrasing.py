@@ -126,10 +126,8 @@ class Phrasing:
 
 
 def _symbols(fault: Fault) -> str:
-    more = len(fault.names) - 1
-    return words.first_line(demangle(fault.names[0].encode()), 120) + (
-        f" and {more} more symbol{'s' * (more > 1)}" if more else ""
-    )
+    first, more = words.first_line(demangle(fault.names[0].encode()), 120), len(fault.names) - 1
+    return f"{first} and {words.counted(more, 'more symbol')}" if more else first
 
 
 def is_about_cuda(fault: Fault) -> bool:

@@ -61,7 +61,7 @@ def check(result: Examination, variables: Mapping[str, str], deadline_s: float) 
         if name == "torch" and children[0].is_done:
             children = _run(result.python, name, gpus or CPU_RANKS, variables, end)
         if all(child.is_done for child in children):
-            where = f"{gpus} GPU{'s' * (gpus > 1)}" if gpus else "the CPU only, as it sees no GPU"
+            where = words.counted(gpus, "GPU") if gpus else "the CPU only, as it sees no GPU"
             is_blind = not gpus and any(gpu.state == "ok" for gpu in result.gpus)
             summary = f"{name} passed the smoke test ({', '.join(children[0].steps)}) on {where}."
             yield Remark(

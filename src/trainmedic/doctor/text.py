@@ -2,6 +2,7 @@
 
 import textwrap
 
+from trainmedic.diagnose import words
 from trainmedic.doctor import releases
 from trainmedic.evidence.environment import Examination, Remark
 from trainmedic.report.terminal import Style, plain
@@ -46,7 +47,8 @@ def rows(style: Style, label: str, text: str, colour: str) -> list[str]:
 
 
 def _count(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number or 'no'} {noun.replace('library', 'librarie')}s"
+    text = words.counted(number, noun)
+    return text if number else text.replace("0", "no")
 
 
 def _overview(result: Examination, has_paths: bool, is_verbose: bool) -> list[tuple[str, str]]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from trainmedic.diagnose import words
 from trainmedic.history import wording
 from trainmedic.history.cases import Case
 from trainmedic.history.folders import Survey
@@ -45,7 +46,8 @@ def _failure(series: Series) -> dict[str, Any]:
 
 def render(failures: list[Series], survey: Survey, style: Style) -> str:
     failed = sum(len(series.cases) for series in failures)
-    totals = [f"{_counted(failed, 'failed run')}, of {_counted(len(failures), 'kind')}" if failed else "No failed runs"]
+    runs, kinds = words.counted(failed, "failed run"), words.counted(len(failures), "kind")
+    totals = [f"{runs}, of {kinds}" if failed else "No failed runs"]
     totals += [f"{survey.healthy} healthy"] if survey.healthy else []
     totals += [f"{survey.unfinished} with no report yet"] if survey.unfinished else []
     return "\n\n".join([*(_block(series, style) for series in failures), "; ".join(totals) + ".\n"])
@@ -57,7 +59,8 @@ def _block(series: Series, style: Style) -> str:
     rows += [("Line", f"{style.place(last.location)}  {last.location.source or ''}")] if last.location else []
     rows += [("Shared", wording.shared(series))] if series.shared else []
     rows += [("Differs", wording.differing(series))] if series.differing else []
-    lines = [style.paint(plain(f"{last.marks.fingerprint}  {last.marks.cause}, {_counted(len(cases), 'run')}"), _BOLD)]
+    title = f"{last.marks.fingerprint}  {last.marks.cause}, {words.counted(len(cases), 'run')}"
+    lines = [style.paint(plain(title), _BOLD)]
     for label, text in rows:
         wrapped = textwrap.wrap(plain(text), style.width - LABEL_WIDTH, break_on_hyphens=False)
         lines += _labelled(label, wrapped)
@@ -74,7 +77,3 @@ def _labelled(label: str, lines: list[str]) -> list[str]:
 def _run(case: Case, style: Style) -> str:
     folder = case.folder.removeprefix(style.directory + "/") if style.directory else case.folder
     return plain(f"{wording.when(case)}  {folder}" + (f" (attempt {case.attempt})" if case.attempt > 1 else ""))
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"

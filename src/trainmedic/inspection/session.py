@@ -57,7 +57,7 @@ class Session:
 
     def describe(self) -> str:
         members, seating = [one for one in self.family.members if not one.stat.is_dead], self.family.seating
-        text = _count(len(members))
+        text = words.counted(len(members), "process")
         if seating.ranks:
             whole = f" of {seating.size}" if seating.size and seating.size != len(seating.ranks) else ""
             text += f", with {words.ranks(seating.ranks)}{whole}"
@@ -101,12 +101,8 @@ class Session:
             loop.add_signal_handler(number, task.cancel)
         await asyncio.wait([task])
         survivors = ending.alive()
-        tell(f"Stopped {_count(max(count - len(survivors), 0))}")
+        tell(f"Stopped {words.counted(max(count - len(survivors), 0), 'process')}")
         for one in survivors:
             state = "is in uninterruptible sleep" if (now := one.now()) and now.state == "D" else "has not ended"
             tell(f"pid {one.pid} ({one.stat.name}) {state} despite SIGKILL; it may still hold its GPU")
         return survivors
-
-
-def _count(processes: int) -> str:
-    return f"{processes} process{'es' * (processes != 1)}"

@@ -64,7 +64,7 @@ def decide(
     if not reason and earlier and _is_repeat(earlier[-1], latest) and not launch_blocking:
         reason = "it failed the same way twice, with no progress between"
     if not reason and len(attempts) > options.restarts:
-        reason = f"it has used the {options.restarts} restart{'s' * (options.restarts > 1)} that it was given"
+        reason = f"it has used the {words.counted(options.restarts, 'restart')} that it was given"
     if reason:
         return Sequel(False, f"Not restarting: {reason}", latest)
     fruitless = next((count for count, one in enumerate(reversed(attempts)) if _got_somewhere(one)), len(attempts))
