@@ -9,8 +9,7 @@ from trainmedic.diagnose.finding import Case, Finding
 from trainmedic.diagnose.reports import make_report
 from trainmedic.diagnose.roster import NEVER
 from trainmedic.evidence import Evidence, Interruption, Report, Signature
-
-_SIGHUP = 1
+from trainmedic.evidence.signals import Signal
 
 
 def judge(evidence: Evidence, catalogue: Sequence[Signature]) -> Report:
@@ -54,7 +53,7 @@ def _find(case: Case) -> Finding:
 
 def _explain_interruption(case: Case, interruption: Interruption) -> Finding:
     unrelated = [one for one in failures.of_job(case, interruption.time) if one.time < interruption.time - 1]
-    if interruption.signal == _SIGHUP:  # often handled, and lived through
+    if interruption.signal == Signal.SIGHUP:  # often handled, and lived through
         later = [one for one in failures.of_job(case, NEVER) if one.time > interruption.time + failures.LAG_S]
         unrelated += [one for one in later if one.kind in ("crash", "exception") and not one.symptom_of]
     summary = f"the job was ended from outside by {words.signal_name(interruption.signal)}"

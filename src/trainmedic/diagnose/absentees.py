@@ -67,9 +67,8 @@ def _add_places(case: Case, board: Board, seats: list[Seat], finding: Finding) -
     own = [last_stack(seat.process) if seat.is_gone else seat.stack for seat in seats]
     stacks = theirs + own if finding.cause == "dataloader-stuck" else own + theirs
     if finding.cause in ("rank-stuck", "exit-hang"):
-        for thread in [one for one in first.posture.threads if one.stack and not one.main and not code.is_service(one)][
-            :2
-        ]:
+        others = [one for one in first.posture.threads if one.stack and not one.main and not code.is_service(one)]
+        for thread in others[:2]:
             text = f"{thread.name or 'another thread'} is in {thread.stack[0].function}"
             finding.rows.append(Row("Thread", text, code.own_frame(thread.stack)))
             stacks.append(thread.stack)
@@ -77,7 +76,7 @@ def _add_places(case: Case, board: Board, seats: list[Seat], finding: Finding) -
     if first.sample and first.sample.native:
         finding.stacks.append(causes.native_trace(first.sample.native))
     if stacks[0]:
-        finding.stacks.append(python_trace("Python stack", stacks[0]))
+        finding.stacks.append(python_trace(stacks[0]))
 
 
 def _add_summary(case: Case, board: Board, seats: list[Seat], finding: Finding, has_ranks: bool) -> None:

@@ -120,5 +120,5 @@ def _unexplained(case: Case, symptom: Failure, found: list[Failure]) -> Finding:
     finding = causes.explain(case, symptom, [one for one in found if one.signature == symptom.signature])
     finding.culprits, finding.native = [], None
     finding.certainty = "unknown" if finding.cause == "unknown" else "likely"
-    finding.rows = [row for row in finding.rows if not row.text.endswith("as a result")]
+    finding.rows = [row for row in finding.rows if row.text not in (causes.LOST_CONTACT, causes.TIMED_OUT)]
     return finding

@@ -11,6 +11,9 @@ from trainmedic.evidence.signals import Signal
 LATE_ERROR_ADVICE = (
     "CUDA errors surface late, so this line may be innocent: run again with CUDA_LAUNCH_BLOCKING=1 for the true one."
 )
+SIGBUS_ADVICE = "SIGBUS often means a full /dev/shm, or a mapped file that was cut short: check both."
+LIBRARY_ADVICE = "Check what this call passes to {}, and that it was built for this environment."
+LOST_CONTACT, TIMED_OUT = "lost contact as a result", "timed out as a result"
 _RUNTIME_OR_DRIVER = re.compile(
     r"(lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|c\+\+|c\+\+abi|cuda|nvidia-[\w-]+|hsa-runtime64)|ld-linux[\w-]*|ld|linux-vdso)"
     r"(-[\d.]+|-[0-9a-f]{8})?\.so|\[vdso"
@@ -58,7 +61,7 @@ def _apply(signature: Signature, finding: Finding) -> None:
 
 def victim_rows(case: Case, victims: list[Failure]) -> list[Row]:
     rows = []
-    for symptom, text in (("peer", "lost contact as a result"), ("timeout", "timed out as a result")):
+    for symptom, text in (("peer", LOST_CONTACT), ("timeout", TIMED_OUT)):
         alike = [victim for victim in victims if victim.symptom_of == symptom]
         ranks = {rank for victim in alike if (rank := case.roster.rank(victim.process)) is not None}
         if ranks:
@@ -68,14 +71,12 @@ def victim_rows(case: Case, victims: list[Failure]) -> list[Row]:
 
 
 def _is_same(one: Failure, other: Failure) -> bool:
+    if one.signature != other.signature:
+        return False
     if one.error and other.error:
-        return (one.error.name, one.error.stack[:1], one.signature) == (
-            other.error.name,
-            other.error.stack[:1],
-            other.signature,
-        )
+        return (one.error.name, one.error.stack[:1]) == (other.error.name, other.error.stack[:1])
     ours, theirs = one.process.crash, other.process.crash
-    return bool(ours and theirs and ours.threads[:1] == theirs.threads[:1] and one.signature == other.signature)
+    return bool(ours and theirs and ours.threads[:1] == theirs.threads[:1])
 
 
 def _exception(failure: Failure, who: str) -> Finding:
@@ -90,7 +91,7 @@ def _exception(failure: Failure, who: str) -> Finding:
         f"{who} raised {words.first_line(error.text)}",
         frames=telling_frames(link.stack for link in error.chain()),
         rows=rows,
-        stacks=[python_trace("Python stack", error.stack)] if error.stack else [],
+        stacks=[python_trace(error.stack)] if error.stack else [],
     )
 
 
@@ -136,14 +137,14 @@ def _crash(failure: Failure, who: str) -> Finding:
     if number == Signal.SIGABRT and (said := last_words(crash.last_output).rpartition("what():")[2]):
         finding.rows.append(Row("Said", words.first_line(said)))
     finding.stacks += [native_trace(crash.native)] if crash.native else []
-    finding.stacks += [python_trace("Python stack", threads[0].stack)] if threads and threads[0].stack else []
+    finding.stacks += [python_trace(threads[0].stack)] if threads and threads[0].stack else []
     if failure.process.crash is None:
         reason = "it replaced or outlived the crash handlers" if failure.process.python else "the probe is not in it"
         finding.not_collected.append(f"stacks of {who}: {reason}")
     if number == Signal.SIGBUS:
-        finding.advice.append("SIGBUS often means a full /dev/shm, or a mapped file that was cut short: check both.")
+        finding.advice.append(SIGBUS_ADVICE)
     elif library:
-        finding.advice.append(f"Check what this call passes to {library}, and that it was built for this environment.")
+        finding.advice.append(LIBRARY_ADVICE.format(library))
     return finding
 
 

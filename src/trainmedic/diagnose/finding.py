@@ -68,8 +68,8 @@ def telling_frames(stacks: Iterable[Stack]) -> list[Frame]:
     return [frames[0] for frames in own] + [frame for frames in own for frame in frames[1:]]
 
 
-def python_trace(title: str, stack: Stack) -> Trace:
+def python_trace(stack: Stack) -> Trace:
     """From the library function that the user's code called, outwards."""
     stack, own = code.since_fork(stack), code.own_frame(stack)
     shown = stack[max(stack.index(own) - 1, 0) :] if own else stack
-    return Trace(title, tuple(f"{frame.function} ({frame.file}:{frame.line})" for frame in shown))
+    return Trace("Python stack", tuple(f"{frame.function} ({frame.file}:{frame.line})" for frame in shown))

@@ -12,6 +12,7 @@ from trainmedic.diagnose.waits import Board, Standing, compare, family
 from trainmedic.evidence import Certainty, Operation, Skip, Stack
 
 RECENT_OPERATIONS = 4
+IN_STEP = "Every member of a group must call the same collectives in the same order, with the same sizes."
 TOGETHER = "If one runs out of data first: `from trainmedic import guard`, then `for batch in guard.together(loader):`."
 
 _Step = tuple[Stack, str, str, int | None, int | None]
@@ -57,7 +58,7 @@ def explain_parting(board: Board, versions: dict[int, Operation], certainty: Cer
         rows = picture.rows(board, culprits, with_size=same_kind)
     else:
         rows = _issued_rows(board, {rank: versions[rank] for rank in order}, same_kind)
-    advice = "Every member of a group must call the same collectives in the same order, with the same sizes."
+    advice = IN_STEP
     if any(versions[rank].kind == "barrier" for rank in culprits & set(versions)):
         advice += f" {TOGETHER}"
     return _finding(board, certainty, summary, culprits, skipped, stacks, rows, advice)

@@ -107,9 +107,8 @@ def _is_silent_and_unseen(scene: Scene) -> bool:
 
 
 def _hung(scene: Scene, finding: Finding) -> Judgement:
-    finding.certainty = (
-        "likely" if finding.certainty == "proven" and finding.cause != "native-crash" else finding.certainty
-    )
+    if finding.certainty == "proven" and finding.cause != "native-crash":
+        finding.certainty = "likely"
     if finding.cause != "unknown":
         finding.rows.append(Row("Since", f"no sign of progress for {scene.how_long()}"))
     return Judgement(finding, is_settled=True)

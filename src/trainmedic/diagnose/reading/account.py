@@ -10,7 +10,7 @@ from trainmedic.evidence import Certainty, Culprit, Native
 from trainmedic.evidence.transcript import Backtrace, Exit, Message, Thrown
 
 MAX_KERNELS = 3
-_VICTIMS = ((Role.PEER, "lost contact as a result"), (Role.TIMEOUT, "timed out as a result"))
+_VICTIMS = ((Role.PEER, causes.LOST_CONTACT), (Role.TIMEOUT, causes.TIMED_OUT))
 _LOOK_FURTHER = "Give `explain` the output of all ranks and nodes, stderr too, or start the job with `trainmedic run`."
 _REPORTED_BY_VICTIMS = ("node-lost", "collective-mismatch", "rendezvous-failed", "network")
 _NO_CULPRIT = (Role.PEER, Role.TIMEOUT, Role.STOP, Role.ALARM)
@@ -34,7 +34,7 @@ def explain(root: Trouble, troubles: list[Trouble], endings: list[Ending]) -> Ve
     if root.role not in (Role.PEER, Role.CHILD, Role.FAILURE) or root.cause == "python-exception":
         verdict.frames = telling_frames(stack_of(one.entry) for one in (root, shown))
         stack = stack_of(shown.entry) if isinstance(shown.entry, Thrown | Backtrace) else ()
-        verdict.stacks += [python_trace("Python stack", stack)] if stack else []
+        verdict.stacks += [python_trace(stack)] if stack else []
     if root.cause == "native-crash":
         _add_native(verdict, root, twins)
     _add_advice(verdict, root, twins)
@@ -140,13 +140,13 @@ def _add_native(verdict: Verdict, root: Trouble, twins: list[Trouble]) -> None:
         verdict.stacks.insert(0, causes.native_trace(frames))
     verdict.rows += [Row("Library", path)] if path and path != library else []
     if library:
-        verdict.advice.append(f"Check what this call passes to {library}, and that it was built for this environment.")
+        verdict.advice.append(causes.LIBRARY_ADVICE.format(library))
     elif signal == "SIGILL":
         verdict.advice.append(
             "The program uses an instruction that this CPU lacks. Build it on, or for, the oldest node."
         )
     elif signal == "SIGBUS":
-        verdict.advice.append("SIGBUS often means a full /dev/shm, or a mapped file that was cut short: check both.")
+        verdict.advice.append(causes.SIGBUS_ADVICE)
     if not frames:
         verdict.not_collected.append("the native stack: the log has none")
         verdict.advice.append(

@@ -1,6 +1,6 @@
 """A rank that ended without an error while the others still needed it."""
 
-from trainmedic.diagnose import absentees, words
+from trainmedic.diagnose import absentees, causes, words
 from trainmedic.diagnose.finding import telling_frames
 from trainmedic.diagnose.reading import ranks
 from trainmedic.diagnose.reading.survival import Ending
@@ -40,7 +40,7 @@ def explain(symptom: Trouble, troubles: list[Trouble], endings: list[Ending]) ->
         verdict.cite(who, *farewells[0])
     else:
         verdict.cite(who, exits[-1].log, exits[-1].entry, "printed no error, and is not among the launcher's failures")
-    verdict.cite(words.ranks(victims), symptom.log, symptom.entry, "lost contact as a result", own_frame(symptom.entry))
+    verdict.cite(words.ranks(victims), symptom.log, symptom.entry, causes.LOST_CONTACT, own_frame(symptom.entry))
     verdict.frames = telling_frames([stack_of(symptom.entry)])
     verdict.advice = [absentees.ADVICE["rank-exited-early"]]
     return verdict

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from trainmedic.diagnose import skips, words
 from trainmedic.diagnose.finding import Row, telling_frames
+from trainmedic.diagnose.mismatch import IN_STEP
 from trainmedic.diagnose.reading.ranks import (
     MAX_CAMPS,
     Seen,
@@ -19,7 +20,6 @@ from trainmedic.diagnose.reading.verdict import Verdict, own_frame, stack_of
 from trainmedic.evidence.transcript import Collective, Mark, Progress
 
 _MESSAGES = ("send", "recv", "coalesced", "isend", "irecv", "batch_isend_irecv")
-_IN_STEP = "Every member of a group must call the same collectives in the same order, with the same sizes."
 _COLLECT = (
     "The log does not show why. Start the job with `trainmedic run`, or give `explain` the logs of all nodes and "
     "the Flight Recorder's dumps (TORCH_FR_BUFFER_SIZE=2000 TORCH_NCCL_DUMP_ON_TIMEOUT=1)."
@@ -59,17 +59,12 @@ def _out_of_step(endings: list[Ending], camps: dict[str, list[Seen]], is_sure: b
     largest = max(camps.values(), key=lambda camp: len(ranks_of(camp)))
     involved = ranks_of(seen for camp in camps.values() for seen in camp)
     skip = lone_skip(endings, or_gap=True)
-    odd = (
-        ranks_of([skip])
-        if skip
-        else involved - ranks_of(largest)
-        if len(ranks_of(largest)) > len(involved) / 2
-        else set()
-    )
+    minority = involved - ranks_of(largest) if len(ranks_of(largest)) > len(involved) / 2 else set()
+    odd = ranks_of([skip]) if skip else minority
     summary = f"{words.ranks(odd)} fell out of step with the others" if odd else "ranks waited in different collectives"
     verdict = Verdict("collective-mismatch", "proven" if is_sure else "likely", summary)
     verdict.blame(odd)
-    verdict.advice = [skips.ADVICE if skip else _IN_STEP]
+    verdict.advice = [skips.ADVICE if skip else IN_STEP]
     if skip:
         verdict.cite("Skipped", *skip)
     ordered = sorted(camps.items(), key=lambda item: not ranks_of(item[1]) & odd)

@@ -17,6 +17,16 @@ from trainmedic.diagnose.reading.verdict import Verdict, own_frame, stack_of
 from trainmedic.evidence import Cause, Culprit, Stack
 from trainmedic.evidence.transcript import Dump, Mark
 
+_WHERE: dict[Cause, str] = {
+    "rendezvous-failed": "before the process group was complete",
+    "dataloader-stuck": "waiting for a data worker",
+    "exit-hang": "at exit",
+    "rank-exited-early": "at exit, while others waited in a collective",
+    "rank-stuck": "outside any collective",
+    "collective-timeout": "in a collective, and nothing shows for whom they wait",
+    "unknown": "where they may be waiting for a GPU or for each other",
+}
+
 
 def frozen(endings: list[Ending]) -> Verdict | None:
     found = [seen for seen in since_progress(endings, Mark) if seen.is_mark("frozen")]
@@ -61,19 +71,8 @@ def from_dumps(endings: list[Ending]) -> Verdict | None:
         stack = stack_of(camp[0].entry)
         verdict.cite(name_of(camp), *camp[0], f"in {call_of(stack) or stack[0].function}", frame)
     verdict.frames = list(places)
-    verdict.stacks = [python_trace("Python stack", stack_of((odd or dumps)[0].entry))]
+    verdict.stacks = [python_trace(stack_of((odd or dumps)[0].entry))]
     return verdict
-
-
-_WHERE: dict[Cause, str] = {
-    "rendezvous-failed": "before the process group was complete",
-    "dataloader-stuck": "waiting for a data worker",
-    "exit-hang": "at exit",
-    "rank-exited-early": "at exit, while others waited in a collective",
-    "rank-stuck": "outside any collective",
-    "collective-timeout": "in a collective, and nothing shows for whom they wait",
-    "unknown": "where they may be waiting for a GPU or for each other",
-}
 
 
 def _posture(stack: Stack) -> Cause:

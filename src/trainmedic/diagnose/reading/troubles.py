@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from trainmedic.diagnose import code
+from trainmedic.diagnose.failures import FATAL_SIGNALS
 from trainmedic.diagnose.reading.mentions import is_mention
 from trainmedic.evidence import Cause, Signature, Thread
 from trainmedic.evidence.transcript import Backtrace, Entry, Exit, Log, Mark, Message, Thrown
@@ -23,7 +24,7 @@ AT_START: tuple[Cause, ...] = (
 """Imports of optional parts report these, and the job goes on without them."""
 
 NOT_STARTED = "command-missing"  # the id of a signature
-CRASH_SIGNALS = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT")
+_CRASH_SIGNALS = tuple(signal.name for signal in FATAL_SIGNALS)
 # What libraries raise for any failure below them. Any other type is an error in the Python code itself.
 _WRAPPERS = (
     "",
@@ -55,6 +56,7 @@ class Role(enum.Enum):
 
 
 _OWN = (Role.ROOT, Role.EXCEPTION)
+_SYMPTOM_ROLES = {"peer": Role.PEER, "timeout": Role.TIMEOUT, "child": Role.CHILD, "cuda": Role.VAGUE}
 MILD = (Role.WARNING, Role.ALARM)
 SYMPTOMS = (Role.TIMEOUT, Role.PEER, Role.CHILD, Role.FAILURE, Role.STOP, Role.VAGUE)
 
@@ -160,9 +162,7 @@ def _note_recoveries(troubles: list[Trouble]) -> None:
 
 def _role(signature: Signature) -> Role:
     if signature.symptom_of:
-        return {"peer": Role.PEER, "timeout": Role.TIMEOUT, "child": Role.CHILD, "cuda": Role.VAGUE}[
-            signature.symptom_of
-        ]
+        return _SYMPTOM_ROLES[signature.symptom_of]
     if signature.cause == "killed":
         return Role.STOP
     return Role.VAGUE if signature.vague or signature.cause == "unknown" else Role.ROOT
@@ -190,7 +190,7 @@ def _of_exception(log: Log, index: int, thrown: Thrown, signature: Signature | N
         role, signature = Role.EXCEPTION, None  # such as an EOFError from a file that is cut short
     elif role is Role.CHILD and cause == "python-exception" and "Caught " not in thrown.text:
         cause = "unknown"
-    elif cause == "python-exception" and role in (Role.ROOT, Role.VAGUE) and not (signature.symptom_of):
+    elif cause == "python-exception" and role in (Role.ROOT, Role.VAGUE) and not signature.symptom_of:
         role = Role.EXCEPTION
     return Trouble(log, index, role, cause, is_fatal, signature)
 
@@ -223,7 +223,7 @@ def _of_message(log: Log, index: int, message: Message, signature: Signature | N
 
 def _of_ending(log: Log, index: int, ending: Exit | Backtrace) -> Trouble:
     is_sure = isinstance(ending, Backtrace) or not ending.is_helper
-    if ending.signal in CRASH_SIGNALS:
+    if ending.signal in _CRASH_SIGNALS:
         return Trouble(log, index, Role.CRASH, "native-crash", is_sure)
     if ending.signal:
         return Trouble(log, index, Role.KILL if ending.signal == "SIGKILL" else Role.STOP, "killed", is_sure)
