@@ -14,7 +14,7 @@ from trainmedic.collect import procfs
 from trainmedic.collect.libraries import Launch
 from trainmedic.diagnose import reports
 from trainmedic.diagnose.finding import Case, Finding
-from trainmedic.doctor import background, libraries, telemetry
+from trainmedic.doctor import background, telemetry
 from trainmedic.doctor.errand import Errand
 from trainmedic.evidence import Evidence, Snapshot
 from trainmedic.evidence.environment import Driver, Environment, Gpu, GpuEvent, merged
@@ -59,8 +59,8 @@ def test_the_check_is_cached_until_a_file_changes(env, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (folder := tmp_path / "on-path").mkdir()
     path = library(env.site / f"k2/_k2{MODULE_SUFFIX}", needs=["libleaf.so"], code=module("sm_75"))
-    surveys, survey = [], libraries.Survey
-    monkeypatch.setattr(libraries, "Survey", lambda *given, **named: surveys.append(1) or survey(*given, **named))
+    surveys, survey = [], background.Survey
+    monkeypatch.setattr(background, "Survey", lambda *given, **named: surveys.append(1) or survey(*given, **named))
     launch = Launch(env.python, "", os.getcwd(), {"LD_LIBRARY_PATH": str(folder)})
 
     def check(architecture="sm_86"):

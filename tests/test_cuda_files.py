@@ -13,7 +13,7 @@ from test_binaries import code_of, fuzz
 
 from trainmedic.collect import gpus
 from trainmedic.doctor import interpreter, releases
-from trainmedic.doctor.libraries import Survey
+from trainmedic.doctor.survey import Survey
 
 pytestmark = pytest.mark.cuda_files
 ARCH, CONFLICT, DRIVER = "cuda-arch-mismatch", "cuda-library-conflict", "cuda-driver-mismatch"

@@ -8,11 +8,12 @@ import sys
 from msgspec.structs import replace
 
 from trainmedic.collect import helper
-from trainmedic.doctor import coverage, devices, driver, examine, interpreter, libraries, loader, mixing, versions
+from trainmedic.doctor import coverage, devices, driver, examine, interpreter, loader, mixing, versions
 from trainmedic.doctor.cache import Cache
 from trainmedic.doctor.errand import Errand
 from trainmedic.doctor.inventory import Inventory
 from trainmedic.doctor.shelf import Binary, Shelf
+from trainmedic.doctor.survey import Survey, is_of_interest
 from trainmedic.evidence.environment import Examination, Remark
 
 
@@ -29,7 +30,7 @@ def _of_environment(errand: Errand) -> Examination:
     cache = Cache((python, paths, search, launch.variables.get("LD_PRELOAD"), gpus, of_driver))
     result = cache.get()
     if result is None:
-        survey = libraries.Survey(python, launch.variables, paths, is_the_jobs=bool(launch.python))
+        survey = Survey(python, launch.variables, paths, is_the_jobs=bool(launch.python))
         result = examine.presentable(examine.examine_libraries(survey, nvml, launch.variables), {})
         folders = [f"{folder}/." for folder in (*python.sites, *search)]
         cache.put(result, [*survey.inventory.shelf.paths, loader.CACHE, loader.PRELOAD_FILE, *folders])
@@ -58,7 +59,7 @@ def _of_mapped(errand: Errand, mapped: list[list[str]]) -> Examination:
     findings += driver.check_age(everything, level) if level else ()
     return Examination(
         findings=examine.by_severity(findings),
-        libraries=[versions.describe(one, inventory) for one in everything if libraries.is_of_interest(one)],
+        libraries=[versions.describe(one, inventory) for one in everything if is_of_interest(one)],
         checked_for=[f"sm_{gpu.number}" for gpu in gpus],
         libraries_read=len(everything),
     )

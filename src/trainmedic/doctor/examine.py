@@ -13,7 +13,7 @@ import msgspec
 from trainmedic.collect import gpus, libraries
 from trainmedic.doctor import DoctorError, architectures, devices, driver, interpreter, machine, wheels
 from trainmedic.doctor.coverage import Device
-from trainmedic.doctor.libraries import Survey
+from trainmedic.doctor.survey import Survey
 from trainmedic.evidence.environment import Driver, Examination, Remark
 
 NVML_DEADLINE_S = 10.0
