@@ -55,7 +55,7 @@ def _of_mapped(errand: Errand, mapped: list[list[str]]) -> Examination:
     drivers = [loader.Loaded(one, one.path, "the job's search path") for one in everything if driver.is_libcuda(one)]
     level = driver.level(nvml, drivers[0] if drivers else None)
     findings += [*driver.check_stubs(drivers, None), *mixing.runtimes(everything)]
-    findings += coverage.check(everything, set(), gpus, level.cuda if level and level.is_exact else None)
+    findings += coverage.check(everything, set(), gpus, level.jit if level else None)
     findings += driver.check_age(everything, level) if level else ()
     return Examination(
         findings=examine.by_severity(findings),

@@ -50,51 +50,33 @@ def check(nvml: Driver, variables: Mapping[str, str], is_running: bool) -> Itera
     if nvml.state == "silent":
         yield Remark("gpu-hardware", "warning", None, f"The driver does not answer ({nvml.problem}).", _REPORT)
     elif nvml.state == "failed":
-        yield Remark(
-            "cuda-driver-mismatch",
-            "warning",
-            None,
-            f"NVML does not start: {nvml.problem}.",
-            "See whether `nvidia-smi` works.",
-        )
+        summary = f"NVML does not start: {nvml.problem}."
+        yield Remark("cuda-driver-mismatch", "warning", None, summary, "See whether `nvidia-smi` works.")
     if nvml.state != "ok":
         return
     chosen, stop = visible(nvml.gpus, variables)
     setting = f"{VISIBLE}={variables.get(VISIBLE)!r}"
     if stop in ("", "-1", "NoDevFiles"):
         if not chosen:
-            yield Remark(
-                "gpu-assignment",
-                "warning",
-                None,
-                f"{setting} hides every GPU.",
-                f"If the job is to use them: unset {VISIBLE}",
-            )
+            yield _assignment("warning", f"{setting} hides every GPU.", f"If the job is to use them: unset {VISIBLE}")
     elif stop is not None:
         summary = f"{setting} leaves {len(chosen) or 'none'} of the {len(nvml.gpus)} GPUs visible: "
         summary += f"{stop!r} is none of them, or is named twice."
-        yield Remark(
-            "gpu-assignment",
-            "warning" if chosen else "error",
-            None,
-            summary,
-            "`nvidia-smi -L` lists them; name each once.",
-        )
+        yield _assignment("warning" if chosen else "error", summary, "`nvidia-smi -L` lists them; name each once.")
     elif not chosen:
-        yield Remark(
-            "gpu-assignment",
-            "warning",
-            None,
-            "The driver is loaded, but no GPU is open to this process.",
-            "Ask the scheduler or the container for one.",
-        )
+        summary = "The driver is loaded, but no GPU is open to this process."
+        yield _assignment("warning", summary, "Ask the scheduler or the container for one.")
     if not (is_sure := is_order_known(nvml.gpus, variables)):
         summary = f"The GPUs differ, so the numbers in {VISIBLE} need not be those of nvidia-smi."
-        yield Remark("gpu-assignment", "warning", None, summary, "export CUDA_DEVICE_ORDER=PCI_BUS_ID")
+        yield _assignment("warning", summary, "export CUDA_DEVICE_ORDER=PCI_BUS_ID")
     for gpu in chosen:
         for cause, severity, state, advice in _troubles(gpu, is_running):
             summary = f"GPU {gpu.index}{f' ({gpu.name})' if gpu.name else ''} {state}."
             yield Remark(cause, severity if is_sure else "warning", None, summary, advice)
+
+
+def _assignment(severity: Severity, summary: str, advice: str) -> Remark:
+    return Remark("gpu-assignment", severity, None, summary, advice)
 
 
 def _troubles(gpu: Gpu, is_running: bool) -> Iterator[tuple[Cause, Severity, str, str]]:
@@ -105,12 +87,8 @@ def _troubles(gpu: Gpu, is_running: bool) -> Iterator[tuple[Cause, Severity, str
     if gpu.remapping_failed:
         yield "gpu-hardware", "error", "has bad memory that it could not take out of use", _REPORT
     elif gpu.needs_reset:
-        yield (
-            "gpu-hardware",
-            "warning",
-            "has bad memory that stays in use until it is reset",
-            f"As root: nvidia-smi --gpu-reset -i {gpu.index}",
-        )
+        advice = f"As root: nvidia-smi --gpu-reset -i {gpu.index}"
+        yield "gpu-hardware", "warning", "has bad memory that stays in use until it is reset", advice
     if gpu.ecc_errors:
         errors = words.counted(gpu.ecc_errors, "uncorrected ECC error")
         yield "gpu-hardware", "warning", f"has had {errors} since the driver was loaded", _REPORT
@@ -124,9 +102,5 @@ def _troubles(gpu: Gpu, is_running: bool) -> Iterator[tuple[Cause, Severity, str
         if gpu.mode == "exclusive" and gpu.pids:  # an MPS server would let the job in
             yield "gpu-assignment", "warning", f"takes one process at a time, and is held by {holders}", advice
         elif gpu.used_bytes and gpu.memory_bytes and gpu.used_bytes > BUSY_SHARE * gpu.memory_bytes:
-            yield (
-                "gpu-oom",
-                "warning",
-                f"has {words.size(gpu.used_bytes)} of its {words.size(gpu.memory_bytes)} in use, by {holders}",
-                advice,
-            )
+            share = f"{words.size(gpu.used_bytes)} of its {words.size(gpu.memory_bytes)}"
+            yield "gpu-oom", "warning", f"has {share} in use, by {holders}", advice

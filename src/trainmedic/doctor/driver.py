@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from trainmedic.binaries.source import BinaryError, opened
 from trainmedic.doctor import packages, phrasing, releases
 from trainmedic.doctor.inventory import by_package
-from trainmedic.doctor.loader import Loaded, Space
+from trainmedic.doctor.loader import SET_BY_THE_USER, Loaded, Space
 from trainmedic.doctor.releases import Release
 from trainmedic.doctor.shelf import Binary
 from trainmedic.evidence import Cause
@@ -29,6 +29,11 @@ class Level:
     version: str
     cuda: Release
     is_exact: bool = True  # a driver newer than our table runs at least `cuda`
+
+    @property
+    def jit(self) -> Release | None:
+        """The newest release whose PTX it compiles, if that is known."""
+        return self.cuda if self.is_exact else None
 
     @classmethod
     def of(cls, version: str | None, cuda: str | None = None) -> "Level | None":
@@ -80,7 +85,7 @@ def check_stubs(libraries: Iterable[Loaded], python: Space | None) -> Iterator[R
         folder = os.path.dirname(stub.path)
         advice = (
             f"Take {folder} out of {stub.via}."
-            if stub.via.startswith("LD_")
+            if stub.via in SET_BY_THE_USER
             else f"Remove {stub.path}, and run ldconfig."
         )
         yield Remark(_MISMATCH, "error", stub.path, summary, advice)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import msgspec
 
 from trainmedic.collect import gpus, libraries
-from trainmedic.doctor import DoctorError, architectures, devices, driver, interpreter, machine, wheels
+from trainmedic.doctor import DoctorError, architectures, devices, driver, interpreter, machine, releases, wheels
 from trainmedic.doctor.coverage import Device
 from trainmedic.doctor.survey import Survey
 from trainmedic.evidence.environment import Driver, Examination, Remark
@@ -36,7 +36,7 @@ def examine(question: Question) -> Examination:
     python = interpreter.ask(question.python, question.variables)
     with ThreadPoolExecutor() as pool, _unpacked(question.paths) as shown:
         looking = pool.submit(gpus.look, NVML_DEADLINE_S)
-        of_machine = None if shown else pool.submit(machine.check, python.executable, question.variables, True)
+        of_machine = None if shown else pool.submit(machine.check, python.executable, question.variables)
         survey = Survey(python, question.variables, list(shown), question.is_the_jobs_python)
         nvml = looking.result()
         result = examine_libraries(survey, nvml, question.variables, asked, asked_level)
@@ -110,7 +110,7 @@ def examine_libraries(
         libraries_read=len(survey.inventory.binaries),
         packages={one.name: one.version for one in reversed(survey.packages)},
         driver=level.version if level else nvml.version,
-        driver_cuda="{}.{}".format(*level.cuda) if level else nvml.cuda,
+        driver_cuda=releases.spell(level.cuda) if level else nvml.cuda,
     )
 
 

@@ -82,10 +82,9 @@ def _preload(framework: Framework, sites: Sequence[str], families: Sequence[str]
     own = f"cu{(framework.cuda or '').partition('.')[0]}"
     for family in families:
         paths = [path for site in sites for path in _matches(site, f"nvidia/*/lib/lib{family}.so.*[0-9]")]
-        for path in [path for path in paths if not re.fullmatch(r"cu\d+", top := path.split("/")[-3]) or top == own][
-            :1
-        ]:
-            framework.space.open(path)
+        fitting = [path for path in paths if not re.fullmatch(r"cu\d+", top := path.split("/")[-3]) or top == own]
+        if fitting:
+            framework.space.open(fitting[0])
 
 
 def tensorflow(python: Space, sites: Sequence[str]) -> Framework | None:
@@ -94,9 +93,8 @@ def tensorflow(python: Space, sites: Sequence[str]) -> Framework | None:
     if folder is None:
         return None
     found = Framework("tensorflow", folder, python.copy())
-    for path in _matches(folder, "libtensorflow_framework.so*")[-1:] + _matches(
-        folder, "python/_pywrap_tensorflow_internal.so"
-    ):
+    core = _matches(folder, "libtensorflow_framework.so*")[-1:]
+    for path in core + _matches(folder, "python/_pywrap_tensorflow_internal.so"):
         found.load(path)
     build = packages.read_text(f"{folder}/python/platform/build_info.py")
     records = _matches(os.path.dirname(folder), "tensorflow*.dist-info/METADATA")

@@ -14,14 +14,14 @@ from trainmedic.doctor import phrasing, releases
 from trainmedic.doctor.faults import Fault, Linker
 from trainmedic.doctor.frameworks import Framework
 from trainmedic.doctor.inventory import Inventory, by_package
-from trainmedic.doctor.loader import Absent, Loaded, Space
+from trainmedic.doctor.loader import CACHED, DEFAULT, PROGRAM, Absent, Loaded, Space
 from trainmedic.doctor.shelf import TORCH_LIBRARY, Binary
 from trainmedic.evidence.environment import Remark, Severity
 
 _FROM_OTHER_PACKAGES = re.compile(r"lib(python3|tensorflow_|shm\.so|caffe2|mkl_|c10|torch)")
 _BASIC = re.compile(rf"{TORCH_LIBRARY.pattern}|libcudart")
 _NVIDIA_PLUGIN = re.compile(r"nvshmem_(bootstrap|transport)_|libcufile_rdma")
-_OF_THE_SYSTEM = ("the program", "the loader's cache", "a default folder")
+_OF_THE_SYSTEM = (PROGRAM, CACHED, DEFAULT)
 
 
 @dataclass

@@ -16,6 +16,9 @@ from trainmedic.doctor import packages
 from trainmedic.doctor.shelf import Binary, Shelf
 
 CACHE, PRELOAD_FILE = "/etc/ld.so.cache", "/etc/ld.so.preload"
+# Some of the ways by which a library is found.
+PROGRAM, CACHED, DEFAULT = "the program", "the loader's cache", "a default folder"
+SET_BY_THE_USER = ("LD_LIBRARY_PATH", "LD_PRELOAD")
 
 
 @dataclass(eq=False)
@@ -96,9 +99,9 @@ class Space:
 
     def start(self, program: Binary) -> list[Absent]:
         """Returns the preloads that fail, which the loader only grumbles about."""
-        self.program = self._add(program, os.path.realpath(program.path), "the program", None)
+        self.program = self._add(program, os.path.realpath(program.path), PROGRAM, None)
         if program.elf.interpreter:
-            self._find(program.elf.interpreter, None, "the program")
+            self._find(program.elf.interpreter, None, PROGRAM)
             self.search.defaults.append(os.path.dirname(os.path.realpath(program.elf.interpreter)))  # as on Nix
         preloaded = [self._find(name, self.program, "LD_PRELOAD") for name in self.search.preloads]
         self.program.needs = {one.path: one for one in preloaded if isinstance(one, Loaded)}
@@ -122,8 +125,8 @@ class Space:
         for folder, via in self.folders(caller):
             yield os.path.join(folder, name), via
         if not (caller and caller.binary.elf.no_default_folders):
-            yield from ((path, "the loader's cache") for path in self.search.cache.get(name, ()))
-            yield from ((os.path.join(folder, name), "a default folder") for folder in self.search.defaults)
+            yield from ((path, CACHED) for path in self.search.cache.get(name, ()))
+            yield from ((os.path.join(folder, name), DEFAULT) for folder in self.search.defaults)
 
     def folders(self, caller: Loaded | None) -> Iterator[tuple[str, str]]:
         """Those that come before the cache. An RPATH is inherited, and a RUNPATH is not."""

@@ -19,7 +19,7 @@ GIB = 2**30
 LOW_SHM_BYTES, LOW_DISK_BYTES, LOW_MEMORY_BYTES, LOW_LOCKED_BYTES = GIB, GIB, 2 * GIB, GIB
 LOW_OPEN_FILES, LOW_INODES = 1024, 1000
 CUDA_ADDRESS_SPACE_BYTES = 256 * GIB
-DISK_DEADLINE_S = 5.0
+DEADLINE_S = 5.0
 
 # Lets us trace it as the probe does, waits to be read, and then tries ptrace itself.
 _PATIENT = """\
@@ -91,7 +91,7 @@ async def check_disks(variables: Mapping[str, str]) -> list[Remark]:
     found, seen = [], set()
     for place in places:
         try:
-            device, disk = await within(DISK_DEADLINE_S, functools.partial(_look_at_disk, place))
+            device, disk = await within(DEADLINE_S, functools.partial(_look_at_disk, place))
         except TimeoutError as error:
             found.append(Remark("storage-error", "warning", place, f"{place} gives {error}.", "Check its file server."))
             continue
@@ -124,10 +124,10 @@ async def check_stacks(python: str) -> list[Remark]:
     ) as patient:
         assert patient.stdin is not None and patient.stdout is not None
         try:
-            if await within(DISK_DEADLINE_S, functools.partial(os.read, patient.stdout.fileno(), 1)):
+            if await within(DEADLINE_S, functools.partial(os.read, patient.stdout.fileno(), 1)):
                 await stacks.python_stacks(patient.pid)
                 patient.stdin.close()
-                problem = "ptrace is denied here" if patient.wait(DISK_DEADLINE_S) else None
+                problem = "ptrace is denied here" if patient.wait(DEADLINE_S) else None
         except stacks.StackError as error:
             problem = str(error)
         except (TimeoutError, subprocess.TimeoutExpired):
@@ -139,8 +139,8 @@ async def check_stacks(python: str) -> list[Remark]:
     return [Remark("none", "warning", None, summary, advice)] if problem else []
 
 
-def check(python: str, variables: Mapping[str, str], with_stacks: bool) -> list[Remark]:
+def check(python: str, variables: Mapping[str, str]) -> list[Remark]:
     async def look() -> list[Remark]:
-        return [*check_limits(), *await check_disks(variables), *(await check_stacks(python) if with_stacks else ())]
+        return [*check_limits(), *await check_disks(variables), *await check_stacks(python)]
 
     return asyncio.run(look())

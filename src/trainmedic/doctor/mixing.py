@@ -8,13 +8,12 @@ from trainmedic.doctor import packages, phrasing, releases, versions
 from trainmedic.doctor.frameworks import Framework
 from trainmedic.doctor.inventory import Inventory
 from trainmedic.doctor.linking import Attempt
-from trainmedic.doctor.loader import Absent, Loaded, Space
+from trainmedic.doctor.loader import CACHED, SET_BY_THE_USER, Absent, Loaded, Space
 from trainmedic.doctor.shelf import Binary
 from trainmedic.evidence import Cause
 from trainmedic.evidence.environment import Remark, Severity
 
 _CONFLICT: Cause = "cuda-library-conflict"
-_SET_BY_THE_USER = ("LD_LIBRARY_PATH", "LD_PRELOAD")
 
 
 def _family(binary: Binary) -> str | None:
@@ -31,7 +30,7 @@ def _on_the_search_path(python: Space) -> dict[Binary, str]:
     paths = [(one.path, one.via) for one in python.loaded.values()]
     for folder, via in python.folders(python.program):
         paths += [(os.path.join(folder, name), via) for name in packages.entries(folder)]
-    paths += [(path, "the loader's cache") for listed in python.search.cache.values() for path in listed]
+    paths += [(path, CACHED) for listed in python.search.cache.values() for path in listed]
     found: dict[Binary, str] = {}
     for path, via in paths:
         name = releases.cuda_name(os.path.basename(path))
@@ -57,7 +56,7 @@ def copies(inventory: Inventory, python: Space | None, users: Sequence[tuple[str
             for one in others
             if one in chosen
             or one in inventory.binaries
-            or (one.elf.soname == first.elf.soname and (reachable[one] in _SET_BY_THE_USER or first not in chosen))
+            or (one.elf.soname == first.elf.soname and (reachable[one] in SET_BY_THE_USER or first not in chosen))
         ]
         severity: Severity = "warning" if rivals else "info"
         everyone = [first, *(rivals or others)]
@@ -77,7 +76,7 @@ def _role(binary: Binary, chosen: dict[Binary, tuple[str, str]], reachable: dict
 
 def _keep_one(binaries: list[Binary], reachable: dict[Binary, str]) -> str:
     for binary in binaries:
-        if (via := reachable.get(binary)) in _SET_BY_THE_USER and not binary.package:
+        if (via := reachable.get(binary)) in SET_BY_THE_USER and not binary.package:
             entry = binary.path if via == "LD_PRELOAD" else os.path.dirname(binary.path)
             return f"Keep one set of CUDA libraries. To use the other, take {entry} out of {via}."
     return "Keep one set of CUDA libraries: uninstall those that the framework was not built for."

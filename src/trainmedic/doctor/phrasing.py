@@ -11,7 +11,7 @@ from trainmedic.doctor import releases, versions
 from trainmedic.doctor.faults import Fault
 from trainmedic.doctor.frameworks import Framework
 from trainmedic.doctor.inventory import Inventory
-from trainmedic.doctor.loader import Loaded
+from trainmedic.doctor.loader import SET_BY_THE_USER, Loaded
 from trainmedic.doctor.shelf import TORCH_LIBRARY, Binary
 from trainmedic.evidence import Cause
 
@@ -50,11 +50,8 @@ class Phrasing:
         what = f"version {fault.names[0]}" if fault.kind == "version" else _symbols(fault)
         if fault.names[0].startswith("__cudaRegisterLinkedBinary"):
             summary = f"{title(user)} was compiled with -rdc=true, and its GPU code was never linked."
-            return (
-                "abi-mismatch",
-                summary,
-                "Build it again with a device link: nvcc -dlink, or CUDAExtension(dlink=True).",
-            )
+            advice = "Build it again with a device link: nvcc -dlink, or CUDAExtension(dlink=True)."
+            return "abi-mismatch", summary, advice
         if provider := fault.provider or _likely_provider(fault):
             return self._unfit(fault, provider, what)
         summary = f"{title(user)} needs {what}, which none of its libraries has."
@@ -111,7 +108,7 @@ class Phrasing:
         name, user = provider.binary.name, fault.user.binary
         copy = versions.spell(versions.describe(provider.binary, self.inventory))
         summary = f"{title(user)} needs {what} from {name}. The copy found through {provider.via} lacks it: {copy}."
-        if provider.via in ("LD_LIBRARY_PATH", "LD_PRELOAD"):
+        if provider.via in SET_BY_THE_USER:
             entry = provider.path if provider.via == "LD_PRELOAD" else os.path.dirname(provider.path)
             advice = f"Take {entry} out of {provider.via}, or put a copy that fits before it."
         elif provider.binary.cuda:

@@ -21,7 +21,6 @@ class Binary:
         self.path = path
         self.name = os.path.basename(path)
         self.package: Package | None = None
-        self.problem: str | None = None  # why its GPU code is unknown
 
     @cached_property
     def cuda(self) -> releases.CudaName | None:
@@ -30,12 +29,20 @@ class Binary:
         return by_file if by_file and by_file.is_private else releases.cuda_name(self.elf.soname or self.name)
 
     @cached_property
-    def code(self) -> fatbin.GpuCode:
+    def _code(self) -> fatbin.GpuCode | BinaryError:
         try:
             return fatbin.read(self.path, self.elf)
         except BinaryError as error:
-            self.problem = str(error)
-            return fatbin.GpuCode()
+            return error
+
+    @property
+    def code(self) -> fatbin.GpuCode:
+        return fatbin.GpuCode() if isinstance(self._code, BinaryError) else self._code
+
+    @property
+    def problem(self) -> str | None:
+        """Why its GPU code is unknown."""
+        return str(self._code) if isinstance(self._code, BinaryError) else None
 
     @cached_property
     def symbols(self) -> symbols.Symbols | None:

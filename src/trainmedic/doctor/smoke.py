@@ -72,10 +72,8 @@ def check(result: Examination, variables: Mapping[str, str], deadline_s: float) 
 
 
 def _is_build_of(framework: str, package: str) -> bool:
-    return package in (framework, f"{framework}-cpu", f"{framework}-gpu") or (framework, package) == (
-        "tensorflow",
-        "tf-nightly",
-    )
+    is_nightly = (framework, package) == ("tensorflow", "tf-nightly")
+    return is_nightly or package in (framework, f"{framework}-cpu", f"{framework}-gpu")
 
 
 def _run(python: str, name: str, size: int, variables: Mapping[str, str], end: float) -> list[_Child]:
@@ -92,15 +90,12 @@ def _run(python: str, name: str, size: int, variables: Mapping[str, str], end: f
         for rank in range(max(size, 1)):
             ours, theirs = os.pipe()
             stack.callback(os.close, ours)
-            command, nowhere = (
-                [python, _JOB, name, str(theirs), str(rank), str(size), f"{folder}/rendezvous"],
-                subprocess.DEVNULL,
-            )
+            command = [python, _JOB, name, str(theirs), str(rank), str(size), f"{folder}/rendezvous"]
             process = subprocess.Popen(
                 command,
-                stdin=nowhere,
-                stdout=nowhere,
-                stderr=nowhere,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
                 env=variables,
                 pass_fds=[theirs],
                 start_new_session=True,

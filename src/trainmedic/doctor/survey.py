@@ -83,10 +83,10 @@ class Survey:
 
         binaries = self._in_use()
         yield from mixing.runtimes(binaries)
-        yield from coverage.check(binaries, inventory.named, devices, level.cuda if level and level.is_exact else None)
+        yield from coverage.check(binaries, inventory.named, devices, level.jit if level else None)
         yield from driver.check_age(binaries, level) if level else ()
         for binary in binaries:
-            if binary.code is not None and binary.problem:
+            if binary.problem:
                 yield binary.remark("none", "info", f"{binary.name} was skipped: it {binary.problem}.")
         yield from inventory.notes
 
@@ -96,12 +96,8 @@ class Survey:
             yield Remark("missing-library", "warning", absent.path, summary, "Correct LD_PRELOAD.")
         loader = self.python.program.binary.elf.interpreter if self.python.program else None
         if not loader or "musl" in loader:
-            yield Remark(
-                "none",
-                "info",
-                self._interpreter.executable,
-                "This Python does not use glibc's loader, so links were not checked.",
-            )
+            summary = "This Python does not use glibc's loader, so links were not checked."
+            yield Remark("none", "info", self._interpreter.executable, summary)
             return
         for binary in self.inventory.binaries.keys() - set(self._native) if self.has_paths else ():
             yield binary.remark(

@@ -63,9 +63,8 @@ def _from_package(binary: Binary) -> tuple[str, str] | None:
     if not package or not package.version or package.sizes.get(binary.path) not in (binary.elf.size, None):
         return None
     if binary.cuda:
-        is_own = package.name.startswith("nvidia-") and binary.cuda.family[:4].lower() in package.name.replace(
-            "cuda-runtime", "cudart"
-        )
+        name = package.name.replace("cuda-runtime", "cudart")
+        is_own = name.startswith("nvidia-") and binary.cuda.family[:4].lower() in name
     else:
         stem = package.name.partition("-")[0]
         is_own = (
