@@ -33,12 +33,6 @@ def telling_variables(variables: Mapping[str, str]) -> dict[str, str]:
     return {name: identity.scrub(procfs.text(os.fsencode(variables[name][:4096]))) for name in kept}
 
 
-def _folder(pid: int) -> str:
-    """A process whose main thread has exited shows itself only through a live thread."""
-    folders = (f"/proc/{pid}/task/{tid}" for tid in procfs.thread_ids(pid))
-    return next((folder for folder in folders if os.path.exists(f"{folder}/root")), f"/proc/{pid}")
-
-
 def code_size(pid: int) -> str | None:
     """It changes when a library is loaded. Unlike the map, it is read without the process's memory lock."""
     return procfs.fields(f"/proc/{pid}/status").get("VmLib")
@@ -49,26 +43,24 @@ def worth_keeping(paths: Iterable[str]) -> list[str]:
 
 
 def mapped(pid: int) -> list[str]:
-    return worth_keeping(map(procfs.text, _LIBRARY.findall(procfs.read(f"{_folder(pid)}/maps"))))
+    return worth_keeping(map(procfs.text, _LIBRARY.findall(procfs.read(f"/proc/{procfs.door(pid)}/maps"))))
 
 
 def sees_other_files(pid: int) -> bool:
     """Whether it runs in a container of its own, where its paths do not mean what they mean to us."""
-    folder = _folder(pid)
     with contextlib.suppress(OSError):
-        return not os.path.samefile(f"{folder}/root/usr", "/usr")
+        return not os.path.samefile(f"/proc/{procfs.door(pid)}/root/usr", "/usr")
     return False
 
 
 def launch_of(pid: int, command: str, directory: str, libraries: list[str], otherwise: dict[str, str]) -> Launch:
     """`otherwise` stands in for the variables of a process that is gone, or that has set its title over them."""
-    folder, program = _folder(pid), ""
+    folder = f"/proc/{procfs.door(pid)}"
     pairs = (procfs.text(entry).partition("=") for entry in procfs.read(f"{folder}/environ").split(b"\0"))
     variables = {name: value for name, is_set, value in pairs if name and is_set}
     if "PATH" not in variables:
         variables = {procfs.text(os.fsencode(name)): procfs.text(os.fsencode(otherwise[name])) for name in otherwise}
-    with contextlib.suppress(OSError):
-        program = procfs.text(os.readlink(f"{folder}/exe".encode()))
+    program = procfs.link(f"{folder}/exe")
     # A virtualenv is known by the name that Python was started under, and not by the file behind that name.
     name = procfs.text(procfs.read(f"{folder}/cmdline").partition(b"\0")[0]) or command
     started_as = shutil.which(os.path.join(directory, name) if "/" in name else name, path=variables.get("PATH"))

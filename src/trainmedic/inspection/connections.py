@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable
 
-from trainmedic.collect import procfs
+from trainmedic.collect import sockets
 from trainmedic.inspection.census import Resident
 
-_ESTABLISHED = "01"
 _MAPPED_IPV4 = "0000000000000000FFFF0000"
 
 _Ends = tuple[str, str, str]  # network namespace, own address, peer's address
@@ -17,11 +16,10 @@ class Connections:
         self._holders: dict[_Ends, list[Resident]] = {}
         residents = [resident for resident in residents if resident.network]
         for network, door in {resident.network: resident.door for resident in residents}.items():
-            for table in ("tcp", "tcp6"):
-                for row in map(str.split, procfs.text(procfs.read(f"/proc/{door}/net/{table}")).splitlines()):
-                    if row[3] == _ESTABLISHED:
-                        own, peer = (address.removeprefix(_MAPPED_IPV4) for address in row[1:3])
-                        self._ends[f"socket:[{row[9]}]"] = network, own, peer
+            for one in sockets.table(door):
+                if one.state == sockets.ESTABLISHED:
+                    own, peer = one.own.removeprefix(_MAPPED_IPV4), one.peer.removeprefix(_MAPPED_IPV4)
+                    self._ends[one.file] = network, own, peer
         for resident in residents:
             for file in filter(self.is_tcp, resident.files.values()):
                 self._holders.setdefault(self._ends[file], []).append(resident)
