@@ -77,6 +77,10 @@ class Resident:
         return self.stat.name == "pt_elastic" or bool(_LAUNCHERS.fullmatch(self.program))
 
     @property
+    def is_data_worker(self) -> bool:
+        return self.stat.name == "pt_data_worker"
+
+    @property
     def is_session(self) -> bool:
         """A user's shell or a server: what runs under it is no one job."""
         if self.is_shell:  # an editor's terminal passes options that look like a script, but job control shows

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 from trainmedic.collect import procfs
 from trainmedic.collect.deadline import until
 from trainmedic.diagnose import saving, words
+from trainmedic.evidence import Snapshot
 from trainmedic.inspection import records, sampler
 from trainmedic.inspection.census import Census, Resident
 from trainmedic.inspection.family import Family
@@ -68,25 +69,24 @@ class Ending:
             if await until(lambda: not self.alive(residents), min(SHORT_GRACE_S, grace_s), POLL_S):
                 return
             helpers = [one for main in handling() for one in self._census.family(main)[1:]]
-            savers = [one for one in self.alive(helpers) if one.stat.name != "pt_data_worker"]
+            savers = [one for one in self.alive(helpers) if not one.is_data_worker]
             writers = [one for one in (*self.alive(residents), *savers) if one in written]
-            if not any(procfs.io(one.pid)[1] - written[one] > saving.SAVING_BYTES for one in writers):
-                pythons = [one for one in handling() if one.python]
-                now = sampler.snapshot(
-                    await self._sampler.look([one.pid for one in (*pythons, *savers)], with_stacks=len(pythons))
-                )
-                seen = [
-                    records.process_of(one) for one in pythons if one.pid in now.samples and now.samples[one.pid].stack
-                ]
-                unseen = [one for one in handling() if one.pid not in {process.pid for process in seen}]
-                if not (
-                    saving.may_be_saving(before, now, seen, list(map(records.process_of, savers)))
-                    or self._run_a_trap(unseen)
-                ):
-                    return
+            is_writing = any(procfs.io(one.pid)[1] - written[one] > saving.SAVING_BYTES for one in writers)
+            if not (is_writing or await self._may_be_saving(before, handling(), savers)):
+                return
             if not has_told and time.monotonic() - since > 2.5 * SHORT_GRACE_S:
                 has_told = True
                 self._tell(f"giving the job up to {words.duration(grace_s)} to save; Ctrl-C cuts that short")
+
+    async def _may_be_saving(self, before: Snapshot, handling: list[Resident], savers: list[Resident]) -> bool:
+        """`handling` catch the signal, and `savers` are their helpers."""
+        pythons = [one for one in handling if one.python]
+        look = await self._sampler.look([one.pid for one in (*pythons, *savers)], with_stacks=len(pythons))
+        now = sampler.snapshot(look)
+        seen = [one for one in pythons if one.pid in now.samples and now.samples[one.pid].stack]
+        if saving.may_be_saving(before, now, [*map(records.process_of, seen)], [*map(records.process_of, savers)]):
+            return True
+        return self._run_a_trap([one for one in handling if one not in seen])
 
     def _run_a_trap(self, residents: Collection[Resident]) -> bool:
         """A shell has no stack to read, but its trap starts new commands."""

@@ -92,9 +92,8 @@ def _add_wait(folder: str, task: Task, file_kind: FileKind) -> None:
         task.is_timed = bool(arguments[_TIMEOUT_ARGUMENT[call]])
     elif call == "poll":
         task.is_timed = not arguments[2] & 2**31  # a negative int
-    if call.endswith("nanosleep") or (
-        "select" in call and not arguments[0] and task.is_timed
-    ):  # time.sleep before 3.11
+    is_bare_select = "select" in call and not arguments[0] and task.is_timed  # time.sleep before Python 3.11
+    if call.endswith("nanosleep") or is_bare_select:
         task.obstacle, task.is_timed, task.sleep_s = "timer", True, _sleep_s(folder, call, arguments)
     elif call.startswith(("read", "recv", "write")):
         is_output = call.startswith("write") and arguments[0] in (1, 2)

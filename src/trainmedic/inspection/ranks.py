@@ -55,7 +55,7 @@ def _own_claim(census: Census, resident: Resident) -> tuple[str, int] | None:
 def _is_rank(census: Census, resident: Resident) -> bool:
     if resident.has_joined:
         return True
-    if resident.is_launcher or resident.is_session or resident.is_shell or resident.stat.name == "pt_data_worker":
+    if resident.is_launcher or resident.is_session or resident.is_shell or resident.is_data_worker:
         return False
     if _own_claim(census, resident) is None:
         return False

@@ -21,7 +21,7 @@ def process_of(resident: Resident) -> Process:
         identity.scrub_command(resident.command if any(resident.command) else [resident.stat.name]),
         resident.directory,
         python=resident.python,
-        data_worker=resident.stat.name == "pt_data_worker",
+        data_worker=resident.is_data_worker,
     )
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from trainmedic.collect import procfs, stacks
 from trainmedic.collect.deadline import within
 from trainmedic.diagnose import code
+from trainmedic.diagnose.outlook import BUSY_SHARE
 from trainmedic.evidence import Sample, Snapshot, Stack, Thread
 from trainmedic.evidence.vigil import Beat, Obstacle
 from trainmedic.inspection import files, kernel
@@ -190,7 +191,7 @@ def _beat(looks: list[Look], pid: int, tid: int, clocks: dict[int, float]) -> Be
         sleep_s=last.sleep_s,
         idle_s=None if now_s is None or not last.last_ran_s else max(now_s - last.last_ran_s, 0.0),
         woke=len(seen) == 1 or last.switches != first.switches or any(view.tasks[tid].state == "R" for _, view in seen),
-        moved=len(places) > 1 or (is_restless and (is_running or cpu_share > 0.05)),
+        moved=len(places) > 1 or (is_restless and (is_running or cpu_share > BUSY_SHARE)),
         cpu_share=max(cpu_share, 1.0 if is_running else 0.0),
         faults=last.faults - first.faults,
         io_bytes=last.io_bytes - first.io_bytes,

@@ -74,7 +74,7 @@ class Watch:
             for parent in parents
             if parent in family.members and parent
             for child in census.children(parent)
-            if census.is_multiprocessing_child(child) and child.stat.name != "pt_data_worker"
+            if census.is_multiprocessing_child(child) and not child.is_data_worker
         ]
         look = await self._sampler.look([child.pid for child in children[:MAX_SUPPLIERS]])
         samples = sampler.snapshot(look).samples
