@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 NOTE_AFTER_S = 0.5
+INSIDE_FSDP = "it was inside an FSDP module, whose collectives the other ranks wait in"
 _COUNT_BITS = 24
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|not enough memory|_STATUS_ALLOC_FAILED|std::bad_alloc"
@@ -51,7 +52,7 @@ def beyond_repair(error: BaseException) -> str | None:
         if module == "torch.autograd" and frame.f_code.co_name == "backward":
             return "it was in the backward pass, and some gradients are already changed or sent"
         if module == "torch.distributed.fsdp.fully_sharded_data_parallel":
-            return "it was inside an FSDP module, whose collectives the other ranks wait in"
+            return INSIDE_FSDP
     return None
 
 

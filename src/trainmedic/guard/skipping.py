@@ -86,7 +86,7 @@ class Pass:
         self._parts.refresh()
         outcome: voting.Vote | str | None = memory.beyond_repair(error)
         if outcome is None and any(map(fsdp.is_in_forward, self._parts.sharded)):
-            outcome = "it was inside an FSDP module, whose collectives the other ranks wait in"
+            outcome = memory.INSIDE_FSDP
         if outcome is None:
             # Not in the allocator's own words, which whoever reads the log would take for the end of the job.
             words.say(f"{failure} ({type(error).__name__}{memory.request_of(error)})")

@@ -1,1 +1,1 @@
-"""Text to evidence: the catalogue of error signatures, and parsers for tracebacks."""
+"""Text to evidence: finds and reads logs, parses what is in them, and keeps the catalogue of error signatures."""

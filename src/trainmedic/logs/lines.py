@@ -72,6 +72,10 @@ def shape(text: str) -> str:
     return _DIGITS.sub("0", text)
 
 
+def without_escapes(text: str) -> str:
+    return _ESCAPES.sub("", text)
+
+
 def without_prose(text: str) -> str | None:
     """The code blocks of an issue or a chat message, on their own lines; None if there are none."""
     parts = _FENCE.split(text)
@@ -107,7 +111,7 @@ def _from_docker(record: re.Match[str]) -> str:
 
 def _cleaned(text: str) -> str:
     text = _DOCKER.sub(_from_docker, text) if '{"log":' in text else text
-    text = _ESCAPES.sub("", text.replace("\r\n", "\n"))
+    text = without_escapes(text.replace("\r\n", "\n"))
     if "[0m" in text:  # a browser drops the escape character
         text = _BARE_COLOUR.sub("", text)
     if "&quot;" in text or "&lt;" in text:

@@ -1,16 +1,16 @@
-"""Parses Python's own tracebacks and faulthandler's dumps."""
+"""Python's own tracebacks and faulthandler's dumps, straight from a live job. `parsers` reads them in others' logs."""
 
 import re
 
 from trainmedic.evidence import Crash, Frame, Printed, Raised, Thread
 from trainmedic.evidence.signals import Signal
+from trainmedic.logs.lines import without_escapes
 from trainmedic.logs.parsers import signals
 
 _FRAME = re.compile(r'\s+File "(.*)", line (\d+|\?\?\?),? in (.*)')
 _RANK_PREFIX = re.compile(r"(?:\[\w+\]:)?\[rank(\d+)\]: ?")
 _EXCEPTION = re.compile(r"(?:[\w<>]+\.)*(\w+)(?::\s*(.*))?")
 _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _PROBE = "/trainmedic/probe/"
 
 
@@ -23,7 +23,7 @@ def find_tracebacks(output: str) -> list[Printed]:
     """The tracebacks in `output`, with the rank that torch's prefix gives them."""
     found = []
     open_stacks: dict[int | None, list[Frame]] = {}
-    for line in _COLOUR.sub("", output).splitlines():
+    for line in without_escapes(output).splitlines():
         prefix = _RANK_PREFIX.match(line)
         rank, line = (int(prefix[1]), line[prefix.end() :]) if prefix else (None, line)
         if line.endswith("Traceback (most recent call last):"):

@@ -37,6 +37,10 @@ _FAILING = re.compile(r"error|exception|fail|fatal", re.IGNORECASE)
 _SUPPOSING = re.compile(
     r"\b(?:(?:if|when) you \w+|in case of|to (?:avoid|prevent))(?: \w+){0,2} ['\"`]?$", re.IGNORECASE
 )
+_SELF_CONTAINED = (
+    *("KeyError", "IndexError", "TypeError", "NameError"),
+    *("AttributeError", "FileNotFoundError", "EOFError"),
+)
 _FOLDED = re.compile(r"0x[0-9a-f]+|\d+")
 
 
@@ -52,9 +56,7 @@ class Messages:
         self._folds.clear()
 
     def recognise(self, entry: Message, line: Line) -> None:
-        found = (
-            self._catalogue.match(line.text.strip()) if isinstance(entry, Thrown) else self._catalogue.match(entry.text)
-        )
+        found = self._catalogue.match(line.text.strip() if isinstance(entry, Thrown) else entry.text)
         if found and found[0].severity != "harmless":
             _sign(entry, *found)
         if isinstance(entry, Thrown):
@@ -119,17 +121,6 @@ class Messages:
         entry = self._folds[key] = self._page.add(Message, line)
         entry.is_warning = bool(_WARNING.search(line.text, 0, 300)) and "NCCL WARN" not in line.text
         return entry
-
-
-_SELF_CONTAINED = (
-    "KeyError",
-    "IndexError",
-    "TypeError",
-    "NameError",
-    "AttributeError",
-    "FileNotFoundError",
-    "EOFError",
-)
 
 
 def is_sample(text: str) -> bool:

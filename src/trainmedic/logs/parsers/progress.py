@@ -25,9 +25,7 @@ class Life:
         self._opening: set[str] = set()
         self._finishes: dict[str, int] = {}  # by shape: how many reports of progress came before it
         self._reports = 0
-        self._strides: dict[
-            int, tuple[int, int]
-        ] = {}  # by rank: its last step, and how far that was from the one before
+        self._strides: dict[int, tuple[int, int]] = {}  # by rank: its last step, and how far that was from the previous
 
     def note_mark(self, line: Line, shape: str) -> None:
         kind = forms.of(shape).mark
