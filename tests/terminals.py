@@ -1,19 +1,21 @@
 """A program on a pseudo-terminal."""
 
 import contextlib
+import fcntl
 import os
 import select
+import struct
 import subprocess
+import termios
 
 import pytest
 from harness import PATIENCE_S
 
 
 class Terminal:
-    """The lab ends the program."""
-
     def __init__(self, lab, command, env=None):
         self._ours, theirs = os.openpty()
+        fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 50, 120, 0, 0))
         self._unread = b""
         self.process = subprocess.Popen(
             ["setsid", "--ctty", *command],

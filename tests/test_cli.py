@@ -1,11 +1,19 @@
 import os
+import re
+import shutil
 import subprocess
 import sys
 
+import manual
 import pytest
-from harness import TRAINMEDIC
+from harness import ROOT, TRAINMEDIC
+from terminals import Terminal
 
+from trainmedic import api, commands
 from trainmedic.commands.parsing import seconds
+
+PARSER = commands.make_parser()
+COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 @pytest.mark.parametrize(("text", "value"), [("20", 20), ("20s", 20), ("5m", 300), ("1h30m", 5400), ("0.5", 0.5)])
@@ -82,3 +90,57 @@ def test_the_supervisor_never_imports_torch():
     code = "import sys, trainmedic.commands, trainmedic.supervise.launch; sys.exit('torch' in sys.modules)"
 
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("parser", [PARSER, *PARSER.commands.values()], ids=lambda parser: parser.prog)
+def test_help_has_examples_that_parse(parser):
+    """Two spaces set an example apart from its explanation."""
+    lines = COLOUR.sub("", parser.format_help()).partition("\nexamples:\n")[2].partition("\n\n")[0].splitlines()
+    assert lines, f"give `{parser.prog}` an epilog with `examples:`, as commands/run.py has"
+
+    for line in lines:
+        found = (manual.arguments_of(one, PARSER.commands) for one in manual.split(line.strip().split("  ")[0]))
+        parsed = [commands.parse(words).parser.prog for words in found if words]
+        assert any(prog.startswith(parser.prog) for prog in parsed), f"{line!r} does not call `{parser.prog}`"
+
+
+@pytest.fixture
+def saved(lab):
+    folder = shutil.copytree(ROOT / "tests/saved_runs/format-1/segv_helper_eof", lab.folder / "saved")
+    (folder / "report.json").write_text(api.to_json(api.explain(folder)))
+
+
+def screen(lab, command, **variables):
+    with Terminal(lab, command, variables) as terminal:
+        return terminal.read_all()
+
+
+@pytest.mark.parametrize(
+    "words", ["run -- false", "explain saved", "history saved", "doctor saved", "doctor --diff old.json new.json"]
+)
+def test_no_color_takes_the_colours_off_a_terminal(lab, saved, words):
+    lab.write("old.json", api.to_json(api.Examination(python_version="3.11.7")))
+    lab.write("new.json", api.to_json(api.Examination(python_version="3.12.1")))
+
+    assert COLOUR.search(screen(lab, [TRAINMEDIC, *words.split()]))
+    assert "\x1b" not in screen(lab, [TRAINMEDIC, *words.split()], NO_COLOR="1")
+
+
+def test_help_has_no_colour_under_no_color(lab):
+    """argparse has colours of its own from Python 3.14."""
+    code = "from trainmedic.commands import make_parser as p\nfor one in p(), *p().commands.values(): one.print_help()"
+
+    shown = screen(lab, [sys.executable, "-c", code], NO_COLOR="1", FORCE_COLOR="1", PYTHON_COLORS="1")
+
+    assert shown.count("usage: trainmedic") == len(PARSER.commands) + 1
+    assert "\x1b" not in shown
+
+
+def test_the_progress_bar_has_no_colour(lab):
+    code = "from trainmedic.commands import explain, main; explain.BAR_AFTER_S = 0; main()"
+    command = [sys.executable, "-c", code, "explain", str(ROOT / "tests/logs/failures/a_defunct_rank.log")]
+
+    shown = screen(lab, command, NO_COLOR="1", TQDM_COLOUR="green", TQDM_MININTERVAL="0")
+
+    assert "reading: 100%" in shown
+    assert "\x1b" not in shown

@@ -1,7 +1,9 @@
 """Argument parsing that fails in one line."""
 
 import argparse
+import os
 import re
+import sys
 from typing import TYPE_CHECKING, Any, NoReturn
 
 BAD_INPUT = 2
@@ -18,6 +20,8 @@ class CommandError(Exception):
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, *, error_status: int = BAD_INPUT, **options: Any) -> None:
+        if sys.version_info >= (3, 14) and os.environ.get("NO_COLOR"):
+            options["color"] = False  # argparse would let PYTHON_COLORS=1 win
         super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options)
         self._error_status = error_status
         self.set_defaults(parser=self)
