@@ -1,0 +1,59 @@
+"""What happened in a run, in order."""
+
+from collections.abc import Hashable, Iterator
+
+from trainmedic.diagnose import words
+from trainmedic.diagnose.dossier.subject import Subject
+from trainmedic.diagnose.failures import Failure
+from trainmedic.evidence.dossier import Event
+
+MAX_OF_A_KIND = 6
+
+
+def of(subject: Subject) -> list[Event]:
+    found = sorted((*_course(subject), *_failures(subject), *_gpu_faults(subject)))
+    return [Event(max(time - subject.evidence.started, 0.0), words.sentence(text)) for time, text in found]
+
+
+def _course(subject: Subject) -> Iterator[tuple[float, str]]:
+    evidence = subject.evidence
+    if subject.last_progress is not None and subject.has_ended:
+        yield subject.last_progress, "the last progress of any rank" if subject.roster.worlds else "the last progress"
+    yield from ((one.time, one.text) for one in evidence.incidents[-MAX_OF_A_KIND:])
+    if evidence.interruption:
+        yield evidence.interruption.time, f"the job was sent {words.signal_name(evidence.interruption.signal)}"
+    if evidence.partial_stop:
+        yield evidence.partial_stop.time, "the hung ranks were ended"
+    if evidence.stop:
+        yield evidence.stop.time, evidence.stop.reason
+    elif evidence.exit_status is not None:
+        yield evidence.started + subject.lasted_s, f"the job ended with status {evidence.exit_status}"
+
+
+def _failures(subject: Subject) -> Iterator[tuple[float, str]]:
+    alike: dict[Hashable, list[Failure]] = {}
+    for failure in sorted(subject.failures, key=lambda one: not subject.is_at_fault(one.process)):
+        alike.setdefault((subject.is_at_fault(failure.process), _how(failure)), []).append(failure)
+    for group in list(alike.values())[:MAX_OF_A_KIND]:
+        yield group[0].time, f"{subject.name(one.process for one in group)} {_how(group[0])}"
+
+
+def _how(failure: Failure) -> str:
+    if failure.error:
+        return f"raised {failure.error.name}"
+    status, crash = failure.status or 0, failure.process.crash
+    if failure.kind == "crash":
+        number = -status if status < 0 else crash.signal if crash else None
+        return f"crashed with {words.signal_name(number)}" if number else "crashed"
+    return f"died of {words.signal_name(-status)}" if status < 0 else f"exited with status {status}"
+
+
+def _gpu_faults(subject: Subject) -> list[tuple[float, str]]:
+    evidence, first = subject.evidence, subject.evidence.environment
+    found = []
+    for environment in (first, *first.others) if first else ():
+        node = evidence.nodes.get(environment.node)
+        for event in environment.events:
+            what = {"xid": f"reported Xid {event.xid}", "ecc": "reported an ECC error", "lost": "was lost"}[event.kind]
+            found.append((event.time, f"GPU {event.gpu}{f' of {node.host}' if node else ''} {what}"))
+    return sorted(found)[-MAX_OF_A_KIND:]
