@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Iterable
-from itertools import islice
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -12,12 +11,13 @@ from msgspec.structs import replace
 from trainmedic import diagnose, report
 from trainmedic.collect import identity
 from trainmedic.collect.deadline import within
-from trainmedic.evidence import Evidence, Incident, Location, Report, folder
+from trainmedic.diagnose.dossier import stacks
+from trainmedic.evidence import Evidence, Frame, Incident, Location, Report, folder
 from trainmedic.logs import catalogue
 
 DISK_DEADLINE_S, SOURCE_DEADLINE_S = 10.0, 1.0
 KEPT_INCIDENTS, KEPT_NOTES, KEPT_SOURCES = 32, 16, 256
-SOURCE_CHARS = 200
+SOURCE_CHARS, SOURCE_FILE_CHARS = 200, 2**22
 
 
 class Archive:
@@ -37,11 +37,16 @@ class Archive:
         self.evidence.not_collected = [*self.evidence.not_collected, text][-KEPT_NOTES:]
 
     async def with_sources(self, verdict: Report, evidence: Evidence) -> Report:
-        """The report with the source lines that it points to, which also go into the evidence."""
+        """The report with the source lines that it points to, which go into the evidence with those of the stacks."""
         directories = list(dict.fromkeys(process.directory for process in evidence.processes.values()))
+        named = [*verdict.locations, *(one.location for one in verdict.details if one.location)]
+        places = [*named, *(() if verdict.cause == "none" else stacks.frames(evidence))][:KEPT_SOURCES]
+        found: dict[str, str] = {}
         with contextlib.suppress(OSError):
-            found = await within(SOURCE_DEADLINE_S, lambda: _read_sources(verdict.locations, directories))
-            evidence.sources = dict(list((evidence.sources | found).items())[-KEPT_SOURCES:])
+            await within(SOURCE_DEADLINE_S, lambda: _read_sources(places, directories, found))
+        fresh = found.copy()  # an abandoned reader may still add to it
+        older = [pair for pair in evidence.sources.items() if pair[0] not in fresh]
+        evidence.sources = dict([*older, *fresh.items()][-KEPT_SOURCES:])
 
         def fill(location: Location) -> Location:
             return replace(location, source=evidence.sources.get(f"{location.file}:{location.line}"))
@@ -76,12 +81,18 @@ def _encode(evidence: Evidence, verdict: Report | None) -> dict[str, bytes]:
     return files | {folder.EVIDENCE: folder.encode(evidence)}
 
 
-def _read_sources(locations: Iterable[Location], directories: list[str]) -> dict[str, str]:
-    found = {}
-    for location in locations:
-        path = next((path for one in directories or [""] if (path := Path(one, location.file)).is_file()), None)
-        if path and location.line > 0:
-            with contextlib.suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
-                line = next(islice(file, location.line - 1, None), "")
-                found[f"{location.file}:{location.line}"] = identity.scrub(line.strip()[:SOURCE_CHARS])
-    return found
+def _read_sources(places: Iterable[Location | Frame], directories: list[str], found: dict[str, str]) -> None:
+    """Each file is read once. `found` is filled on the way, so that a deadline costs only the later files."""
+    wanted: dict[str, set[int]] = {}
+    for place in places:
+        wanted.setdefault(place.file, set()).add(place.line)
+    for name, numbers in wanted.items():
+        with contextlib.suppress(OSError, ValueError):
+            path = next((path for one in directories or [""] if (path := Path(one, name)).is_file()), None)
+            if path is None:
+                continue
+            with path.open(encoding="utf-8-sig", errors="replace") as file:
+                lines = file.read(SOURCE_FILE_CHARS).split("\n")
+            for number in numbers.intersection(range(1, len(lines) + 1)):
+                line = identity.scrub(lines[number - 1].strip()[: 2 * SOURCE_CHARS])
+                found[f"{name}:{number}"] = line[:SOURCE_CHARS]
