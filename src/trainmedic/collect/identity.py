@@ -29,9 +29,13 @@ KEPT_VARIABLES = frozenset(
 _NAME = r"[\w.-]*(?:secret|passw(?:or)?d|credentials?|authorization|(?<![a-z])(?:token|key|auth)|apikey)(?:[_-]key)?"
 _OPTION = re.compile(rf"--?{_NAME}", re.IGNORECASE)
 _SECRETS = re.compile(
-    rf"""(?<![\w.-])((?:--?{_NAME}\s+|{_NAME}["']?\s*[=:]\s*)["']?(?:bearer\s+)?)[^\s"'&]+"""
+    rf"""(?<![\w.-])((?:--?{_NAME}\s+|{_NAME}["']?\s*[=:]\s*)["']?(?:(?:bearer|basic)\s+)?)"""
+    r"""(?:(?<=")[^"\n]{1,200}(?=")|(?<=')[^'\n]{1,200}(?=')|[^\s"'&]+)"""
     r"|(://[^/\s:@]*:)[^/\s@]+(?=@)"
-    r"|\b(?:hf_|ghp_|github_pat_|sk-|AKIA)[\w-]{16,}",
+    r"|\b(?:hf_|gh[opsu]_|github_pat_|glpat-|xox[abpr]-|wandb_v1_|sk-|AKIA|AIza)[\w-]{16,}"
+    r"|\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*|(?<=\bbearer )[\w.~+/=-]{16,}|(?<=[?&-]signature=)[^\s\"'&]+"
+    r"|(?<=hooks\.slack\.com/services/)[\w/]+|(?<=/api/webhooks/)[\w/-]+"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----(?:[\w+/=\s]|\\n)*(?:-----END [A-Z ]*-----)?",
     re.IGNORECASE,
 )
 
@@ -62,3 +66,18 @@ def read(pid: int) -> tuple[tuple[str, ...], str, dict[str, str]]:
         directory = procfs.text(os.readlink(f"/proc/{pid}/cwd".encode()))
     arguments = procfs.text(command).split("\0") if command else []
     return scrub_command(arguments), directory, keep({name: value for name, _, value in pairs})
+
+
+def accounts(folder: os.PathLike[str]) -> dict[str, str]:
+    """By user name, the home of whoever owns the folder and of whoever runs us. It is empty where it is unknown."""
+    found = {}
+    with contextlib.suppress(ImportError, KeyError, OSError):
+        import pwd
+
+        owner = pwd.getpwuid(os.stat(folder).st_uid)
+        found[owner.pw_name] = owner.pw_dir
+    with contextlib.suppress(ImportError, KeyError, OSError):
+        import getpass
+
+        found[getpass.getuser()] = os.path.expanduser("~")
+    return found

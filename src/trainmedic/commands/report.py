@@ -1,7 +1,154 @@
 """trainmedic report"""
 
-from trainmedic.commands.parsing import Commands
+from __future__ import annotations
+
+import argparse
+import os
+import shlex
+import sys
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trainmedic.commands import output
+from trainmedic.commands.parsing import CommandError, Commands
+
+if TYPE_CHECKING:
+    from trainmedic.evidence import Evidence, Report
+    from trainmedic.evidence.dossier import Dossier
+    from trainmedic.evidence.timeline import Timeline
+
+EPILOG = """\
+examples:
+  trainmedic report trainmedic-runs/20261225-105852-23899
+  trainmedic report --redact -o hang.html DIR
+  trainmedic report --redact --format markdown DIR
+
+Without -o the report goes to stdout, except that HTML is never printed to a
+terminal: it is saved in DIR. Read a redacted report before you share it."""
+
+_INTERRUPTED = 130
+_STDOUT = Path("-")
+_FORMATS = {"": "html", ".html": "html", ".htm": "html", ".md": "markdown", ".markdown": "markdown", ".txt": "markdown"}
 
 
 def add_to(commands: Commands) -> None:
-    """Not offered until it has something to write."""
+    summary = "write a run as one HTML page, or as Markdown for a bug report"
+    parser = commands.add_parser("report", help=summary, description=summary, epilog=EPILOG)
+    parser.add_argument("--format", choices=("html", "markdown"), help="default: by the suffix of FILE, or else html")
+    parser.add_argument("--redact", action="store_true", help="remove user names, hosts, home paths and secrets")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="where to write it; - is stdout")
+    parser.add_argument("folder", type=Path, metavar="DIR", help="a run folder")
+    parser.set_defaults(execute=_execute)
+
+
+def _execute(parsed: argparse.Namespace) -> int:
+    target: Path | None = parsed.output
+    form = parsed.format or _FORMATS.get(target.suffix.lower() if target else "")
+    if form is None:
+        raise CommandError(f"the name {target} does not say which format to write; add --format html or markdown")
+    if target:
+        _refuse_a_runs_own(target)
+    try:
+        dossier = _read(parsed.folder, parsed.redact)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    if form == "html":
+        from trainmedic.report.page import render
+    else:
+        from trainmedic.report.markdown import render
+    content = render(dossier).encode()
+    if target == _STDOUT or (target is None and (form == "markdown" or not os.isatty(1))):
+        output.write(content)
+    else:
+        _save(content, target, parsed.folder / ("report-redacted.html" if parsed.redact else "report.html"))
+    return 0
+
+
+def _read(path: Path, is_redacted: bool) -> Dossier:
+    from trainmedic import diagnose
+    from trainmedic.collect import identity
+    from trainmedic.diagnose.dossier import assemble
+    from trainmedic.evidence import folder
+    from trainmedic.logs import catalogue
+    from trainmedic.report import redaction
+
+    timelines = folder.load_timelines(path)
+    evidence = _evidence(path, timelines)
+    signatures = catalogue.load()
+    attempts = ((one.name.removeprefix("attempt-"), one) for one in path.glob("attempt-*"))
+    earlier = {int(number): told for number, one in attempts if number.isdecimal() and (told := _verdict(one))}
+    try:
+        verdict = _verdict(path) or diagnose.judge(evidence, signatures)
+        dossier = assemble(
+            evidence, signatures, verdict, [(_delay_s(evidence, one), one) for one in timelines], earlier
+        )
+    except LookupError as error:
+        raise CommandError(f"the evidence in {path} contradicts itself ({error!r}); see report.json") from None
+    if not is_redacted:
+        return dossier
+    hosts = [evidence.host, *(node.host for node in evidence.nodes.values()), *(one.host for one in timelines)]
+    hosts += [evidence.dismissal.detail] if evidence.dismissal and evidence.dismissal.reason == "node-failure" else []
+    return redaction.redact(dossier, hosts, identity.accounts(path), identity.scrub)
+
+
+def _evidence(path: Path, timelines: list[Timeline]) -> Evidence:
+    from trainmedic.evidence import Evidence, folder
+
+    if not os.path.exists(path / folder.EVIDENCE):
+        if timelines:  # several supervisors write no evidence until their first warning
+            return Evidence(host=timelines[0].host, started_at=min(one.started_at for one in timelines))
+        if runs := [file.parent for file in sorted(path.glob(f"*/{folder.EVIDENCE}"), key=os.path.getmtime)]:
+            raise CommandError(f"{path} holds run folders; name one, such as the latest: {shlex.quote(str(runs[-1]))}")
+    try:
+        return folder.load(path)
+    except folder.FolderError as error:
+        raise CommandError(str(error)) from None
+
+
+def _delay_s(evidence: Evidence, timeline: Timeline) -> float:
+    """By the hosts' own clocks, which is all that relates them."""
+    try:
+        return (
+            datetime.fromisoformat(timeline.started_at) - datetime.fromisoformat(evidence.started_at)
+        ).total_seconds()
+    except (ValueError, TypeError):
+        return 0.0
+
+
+def _verdict(path: Path) -> Report | None:
+    """The one that the run gave, which also has what the history knew then."""
+    import msgspec
+
+    from trainmedic.evidence import Report, folder
+
+    try:
+        return msgspec.json.decode((path / folder.REPORT).read_text("utf-8-sig"), type=Report)
+    except (OSError, ValueError, msgspec.DecodeError):
+        return None
+
+
+def _refuse_a_runs_own(target: Path) -> None:
+    from trainmedic.evidence import folder
+
+    real = Path(os.path.realpath(target))
+    for place in (real, *real.parents):
+        names = (folder.EVIDENCE, folder.REPORT) if place is real else (folder.TIMELINES, "nodes")
+        if place.name in names and any(
+            os.path.exists(place.parent / one) for one in (folder.EVIDENCE, folder.TIMELINES)
+        ):
+            raise CommandError(f"{target} is among a run's own files; give -o another name")
+
+
+def _save(content: bytes, target: Path | None, default: Path) -> None:
+    from trainmedic.evidence import folder
+    from trainmedic.report.terminal import plain
+
+    try:
+        if target:
+            target.write_bytes(content)
+        else:
+            folder.write(default, content)  # as private as the run's other files
+    except OSError as error:
+        raise CommandError(f"cannot write {target or default}: {error.strerror}; name another file with -o") from None
+    print(f"trainmedic: Wrote {plain(str(target or default))}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""A report as text for a terminal, and as JSON."""
+"""A report as text for a terminal, as JSON, and as HTML or Markdown to share."""
 
 import msgspec
 

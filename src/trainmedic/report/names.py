@@ -1,0 +1,58 @@
+"""Where text gives away a user or a host, and which names are too ordinary to be taken for one elsewhere."""
+
+import builtins
+import keyword
+import re
+
+_ORDINARY = frozenset(
+    re.findall(
+        r"\w+",
+        """
+        admin app apps art base batch bill bin build cache checkpoints cloud cluster code compute conda core cpu cuda
+        data datasets debian default demo dev docker end env error eval exit file grant gpu group guest head home host
+        job jobs lab last lib line linux local localhost log login logs loss main mark master may model models name net
+        nobody node not null nvidia one output page process project projects public python pytorch rank ranks ray root
+        run runner runs scratch server shared slurm src step sun task test tests the thread time tmp torch train
+        trainer training ubuntu unknown user users usr var venv wait was will work worker workspace
+        """,
+    )
+) | {name.lower() for name in (*keyword.kwlist, *dir(builtins))}
+_GPU_MODEL = re.compile(r"(?:gh|gb|mi|[abhlptv])\d{1,3}s?")
+
+USER = r"[A-Za-z0-9_][\w-]*(?:\.[\w-]+)*"
+HOST = r"[A-Za-z0-9][\w-]*(?:\.[A-Za-z0-9][\w-]*)*"
+FOLDERS = r"(?:/[\w.-]+){0,4}?"
+HOME = rf"/(?:home\w{{0,2}}|[Uu]sers?|u)/(?:(?:[a-z]|\d+|users)/(?=\w))?(?P<name>{USER})"
+"""A home, where some sites put a letter or a number before the name."""
+OWN_FOLDER = rf"(?:/(?:scratch\w?|nobackup)/(?!users?/|home/|u/)|/pytest-of-|/torchinductor_)(?P<name>{USER})"
+ASSIGNED_USER = rf"(?<![A-Za-z])(?:USER(?:NAME)?|LOGNAME|--user(?:name)?)=(?P<name>{USER})"
+BEFORE_USER = r"(?i:\b(?:user(?:name)?|logname|owner)['\"]?[ =:]+['\"]?|~|/(?:data|work|tmp|mnt|lustre|gpfs|nfs)/)"
+BEFORE_HOST = r"(?i:\b(?:host(?:name)?s?|addr|endpoint|node|on)['\"]?[ =:]+['\"]?|@|://)"
+
+HOST_PLACES = tuple(
+    re.compile(pattern.replace("<HOST>", f"(?P<name>{HOST})"), re.MULTILINE)
+    for pattern in (
+        r"://(?:[^/\s@]*@)?<HOST>",
+        r"(?i:master[-_](?:addr|ip)|rdzv[-_]endpoint|local[-_]addr|main[-_]process[-_]ip|--host|--nodelist)[= ]<HOST>",
+        r"\b(?:HOSTNAME|SLURMD_NODENAME)=<HOST>",
+        r"^ +host +: <HOST>",  # torchrun's summary
+        r"(?<![\w.-])<HOST>:\d+:\d+ \[\d+\] ",  # NCCL
+        r"\b(?:JOB|STEP) [\d.]+ ON <HOST>",
+        r"\bsrun: error: <HOST>: task",
+        r"(?:\bconnect to|\bconnected to|\bhost=) ?[(\['\"]+(?:::ffff:)?<HOST>",
+        r"(?<![\w.-])(?!self\.|torch\.)(?P<name>(?:[a-z0-9][a-z0-9-]*\.){2,}"
+        r"(?:com|org|edu|gov|net|internal|local|lan|cluster|corp|de|uk|fr|ch|cn|jp|ca))(?![\w(-]|\.\w)",
+    )
+)
+HOSTS_IN_HISTORY = re.compile(r"\bhost (?:\(([^)]*)\)|(.+?)(?=, (?:GPU|rank|step|\S+ \S)| and |\.$))")
+PUBLIC_HOST = re.compile(
+    r"localhost(?:\.localdomain)?|(?:[\w-]+\.)*"
+    r"(?:(?:pytorch|python|tensorflow|pypi|numpy)\.org|(?:nvidia|github|schedmd)\.com|huggingface\.co|readthedocs\.io)",
+    re.IGNORECASE,
+)
+
+
+def is_ordinary(name: str) -> bool:
+    """Whether replacing it everywhere would garble the report, and give the name away by doing so."""
+    name = name.lower()
+    return len(name) <= 2 or name.isdigit() or name in _ORDINARY or bool(_GPU_MODEL.fullmatch(name))

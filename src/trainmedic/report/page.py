@@ -1,0 +1,50 @@
+"""A dossier as one HTML file, which has no script and may load nothing."""
+
+import base64
+import hashlib
+from importlib import resources
+
+import jinja2
+from markupsafe import Markup
+
+from trainmedic.evidence.dossier import Dossier, Phase
+from trainmedic.report import drawing, phrases
+
+MAX_CHARS = 20_000  # of any one text
+PHASES: dict[Phase, str] = {
+    "starting": "starting",
+    "working": "working",
+    "loading": "loading a batch",
+    "saving": "saving a checkpoint",
+    "waiting": "waiting for other ranks",
+    "paused": "paused",
+    "frozen": "frozen or defunct",
+    "unseen": "not seen",
+    "alive": "running",
+    "still": "after its last progress",
+}
+
+
+def render(dossier: Dossier) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_shown,
+    )
+    style = resources.files(__package__).joinpath("templates/page.css").read_text("utf-8")
+    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    templates.globals.update(drawing=drawing, phrases=phrases, PHASES=PHASES)
+    return templates.get_template("page.html").render(
+        dossier=dossier,
+        verdict=dossier.verdict,
+        style=Markup(style),
+        policy=Markup(f"default-src 'none'; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"),
+    )
+
+
+def _shown(value: object) -> object:
+    is_text = isinstance(value, str) and not isinstance(value, Markup)
+    return phrases.printable(phrases.clip(str(value), MAX_CHARS)) if is_text else value
