@@ -4,12 +4,10 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from harness import TRAINMEDIC
 
-from trainmedic.collect import memory
 from trainmedic.collect.crashes import _below_handler
 from trainmedic.diagnose.causes import innermost_library
 from trainmedic.diagnose.failures import is_oom
@@ -255,26 +253,6 @@ def test_statuses_are_learned_on_kernels_that_do_not_keep_them(lab):
     """
 
     lab.run(lab.python(source), prefix=(sys.executable, "-c", old_kernel)).assert_verdict("killed")
-
-
-@pytest.fixture
-def small_cgroup(lab):
-    parent = memory.cgroup_of(os.getpid())
-    folder = Path(parent or "/nowhere", f"trainmedic-test-{os.getpid()}")
-    try:
-        folder.mkdir()
-    except OSError:
-        pytest.skip("cannot make a memory cgroup here")
-    try:
-        limits = [folder / name for name in ("memory.max", "memory.limit_in_bytes", "memory.memsw.limit_in_bytes")]
-        if not any(limit.exists() for limit in limits):
-            pytest.skip("the memory controller is not delegated here")
-        for limit in filter(Path.exists, limits):
-            limit.write_text(str(200 * 2**20))
-        yield folder
-    finally:
-        lab.close()
-        folder.rmdir()
 
 
 @pytest.mark.parametrize(

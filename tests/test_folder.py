@@ -17,10 +17,9 @@ def test_the_default_folder_is_new_and_private(lab):
 
     folders = list((lab.folder / "trainmedic-runs").iterdir())
     assert [stat.S_IMODE(folder.stat().st_mode) for folder in folders] == [0o700] * 2
-    assert {file.name: stat.S_IMODE(file.stat().st_mode) for file in folders[0].iterdir()} == {
-        "evidence.json": 0o600,
-        "report.json": 0o600,
-    }
+    assert {file.name for file in folders[0].iterdir()} == {"evidence.json", "report.json", "panels", "timelines"}
+    modes = {(path.is_dir(), stat.S_IMODE(path.stat().st_mode)) for path in folders[0].rglob("*")}
+    assert modes == {(True, 0o700), (False, 0o600)}
 
 
 def test_the_report_has_the_contracts_fields(lab):
@@ -93,7 +92,7 @@ def test_the_evidence_stays_small_however_much_the_job_does(lab):
 
     run.assert_healthy()
     assert len(run.evidence["processes"]) < 300
-    assert sum(file.stat().st_size for file in run.folder.iterdir()) < 300_000
+    assert sum(file.stat().st_size for file in run.folder.rglob("*.json")) < 300_000
 
 
 def test_secrets_are_not_stored(lab):
@@ -106,7 +105,7 @@ def test_secrets_are_not_stored(lab):
 
     run = lab.run(command, env={"WANDB_API_KEY": "hunter3", "RANK": "0"})
 
-    stored = "".join(file.read_text() for file in run.folder.iterdir())
+    stored = "".join(file.read_text() for file in run.folder.rglob("*.json"))
     assert "hunter" not in stored
     assert '"RANK":"0"' in stored
 

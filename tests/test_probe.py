@@ -86,6 +86,34 @@ def test_the_probe_leaves_no_mark_that_a_job_would_trip_over(lab, python):
     assert (run.stdout, run.job_stderr) == (plain.stdout, plain.stderr)
 
 
+def test_glances_at_a_running_thread_do_not_set_off_its_finalizers(lab, python):
+    """On Python 3.11 a finalizer that runs during the walk deadlocks the process, or lets the frames go stale."""
+    source = """
+        import gc, sys, threading, time
+        from _trainmedic_probe import frames
+        main, finalized_in = threading.get_ident(), set()
+        class Garbage:
+            def __init__(self): self.cycle = self
+            def __del__(self):
+                finalized_in.add(sys._getframe(1).f_code.co_name)
+                time.sleep(0)
+        def descend(depth): return descend(depth - 1) if depth else (Garbage(), time.sleep(0))
+        def glance():
+            for _ in range(3000):
+                assert frames.of_running_thread(main)[-1][2] == "<module>"
+                time.sleep(0)
+        gc.set_threshold(40)
+        thread = threading.Thread(target=glance)
+        thread.start()
+        while thread.is_alive():
+            descend(20)
+        assert gc.isenabled() and finalized_in
+        assert sys.version_info[:2] != (3, 11) or not finalized_in & {"stack_from", "<lambda>"}, finalized_in
+    """
+
+    lab.run(lab.python(source, python), "--stall-timeout", "60").assert_healthy()
+
+
 def test_every_part_of_the_probe_loads_and_sees_which_method_is_being_called(lab, python):
     source = """
         import sys, threading, time

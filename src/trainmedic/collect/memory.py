@@ -47,7 +47,11 @@ def _use_and_limit(cgroup: str | None) -> tuple[int, int] | None:
             use = procfs.fields(f"{folder}/memory.stat", None)
             held = ("anon", "shmem") if "anon" in use else ("total_rss", "total_shmem")
             found.append((sum(int(use.get(name, 0)) for name in held), int(limit)))
-    return max(found, key=lambda pair: pair[0] / pair[1], default=None)
+    return _tightest(found)
+
+
+def _tightest(uses_and_limits: Iterable[tuple[int, int]]) -> tuple[int, int] | None:
+    return max(uses_and_limits, key=lambda pair: pair[0] / pair[1], default=None)
 
 
 class MemoryWatch:
@@ -71,6 +75,11 @@ class MemoryWatch:
         self._looks.append((now, {None: _host_kills()} | {name: _kills(name) for name in self._use if name}))
         while len(self._looks) > 1 and self._looks[1][0] < now - RECENT_S:
             self._looks.popleft()
+
+    @property
+    def tightest(self) -> tuple[int, int] | None:
+        """Use and limit at the last look, of the limit that was closest to being reached."""
+        return _tightest(filter(None, self._use.values()))
 
     def facts(self, pid: int, cgroup: str | None, resident_bytes: Iterable[int]) -> MemoryFacts:
         used, limit = self._use.get(cgroup) or (None, None)

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from trainmedic.evidence import Collectives, Counters, ExitCall, Group, Membership, Raised, Skip, Thread
+from trainmedic.evidence import Collectives, Counters, ExitCall, Group, Membership, Raised, Skip, Stack, Thread
 
 PROTOCOL = 1
 WHOLE, PART, LAST_PART = b"!", b"+", b"."
@@ -85,6 +85,9 @@ class Answer(Message, kw_only=True):
     counters: Counters
     handles_ctrl_c: bool
     status: str = ""
+    stack: Stack = ()  # of the main thread
+    stepped: tuple[int, float] | None = None  # how often, and when last
+    in_flight: dict[str, bool] = {}  # by backend
     threads: tuple[Thread, ...] = ()
     open_forward: Skip | None = None
     collectives: Collectives | None = None

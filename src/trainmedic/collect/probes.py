@@ -87,13 +87,19 @@ class Probes:
             if may_train and link.listening and not link.awaited:
                 self._send(link, "pulse")
 
+    def glance(self, pid: int) -> asyncio.Future[messages.Answer | None] | None:
+        """Ask what the main thread is doing, unless the probe has yet to answer something else."""
+        is_free = self.is_listening(pid) and not self._links[pid].awaited
+        return self._send(self._links[pid], "glance") if is_free else None
+
     async def ask(self, pid: int, question: str, deadline_s: float) -> messages.Answer | None:
         if not self.is_listening(pid):
             return None
         link = self._links[pid]
         # A thread that holds the GIL silences the probe. Do not pile up work for when it lets go.
-        if link.awaited:
-            await asyncio.wait(link.awaited.values(), timeout=deadline_s)
+        gives_up = time.monotonic() + deadline_s
+        while link.awaited and (left_s := gives_up - time.monotonic()) > 0:
+            await asyncio.wait(link.awaited.values(), timeout=left_s)
         if link.awaited or self._links.get(pid) is not link:
             return None
         answer = self._send(link, question)

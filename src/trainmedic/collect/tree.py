@@ -37,8 +37,8 @@ class Tree:
         self._evidence = evidence
         self._seen: set[int] = set()
         self._unsettled: dict[int, Live] = {}  # ended, with no status yet
-        self._memory = memory.MemoryWatch()
-        self._memory.look([memory.cgroup_of(anchor)])
+        self.memory = memory.MemoryWatch()
+        self.memory.look([memory.cgroup_of(anchor)])
         self._memory_time = 0.0
 
     def scan(self, thorough: bool = False) -> None:
@@ -54,7 +54,7 @@ class Tree:
             self._add(stat)
         if time.monotonic() - self._memory_time >= MEMORY_EVERY_S:
             self._memory_time = time.monotonic()
-            self._memory.look(entry.cgroup for entry in self.live.values())
+            self.memory.look(entry.cgroup for entry in self.live.values())
             for entry in self.live.values():
                 entry.resident_bytes.append(entry.stat.resident_bytes)
         self._forget_old()
@@ -97,7 +97,7 @@ class Tree:
                 asyncio.get_running_loop().remove_reader(entry.pidfd)
                 os.close(entry.pidfd)
         self.live, self._unsettled = {}, {}
-        self._memory.close()
+        self.memory.close()
 
     async def identify(self) -> None:
         """Read the command and environment of processes that are new or have run another program."""
@@ -170,7 +170,7 @@ class Tree:
         process.ending.status = os.waitstatus_to_exitcode(wait_status)
         if process.ending.status == -signal.SIGKILL and not process.ending.by_trainmedic:
             cgroup, trend = (entry.cgroup, entry.resident_bytes) if entry else (None, ())
-            process.ending.memory = self._memory.facts(process.pid, cgroup, trend)
+            process.ending.memory = self.memory.facts(process.pid, cgroup, trend)
 
     def _forget_old(self) -> None:
         """Keep the evidence bounded, however many workers a month of epochs starts."""

@@ -45,7 +45,7 @@ def activity(process: Process, sample: Sample | None) -> str:
     return f"{verb} in {inner.function} ({inner.file.rpartition('/')[2]})" if inner else verb
 
 
-def _doing(seat: Seat, with_size: bool) -> str:
+def doing(seat: Seat, with_size: bool = False) -> str:
     wait, membership = seat.wait, seat.process.membership
     if wait:
         return f"waits in {operation_name(seat, wait.operations[0], with_size) if wait.operations else wait.call}"
@@ -74,6 +74,6 @@ def rows(board: Board, first: Collection[int] = (), with_size: bool = False) -> 
     for rank, seat in sorted(board.seats.items(), key=lambda item: item[0] not in first):
         key = _likeness(seat) if seat.wait else seat
         if key not in known:
-            known[key] = alike.setdefault((_doing(seat, with_size), code.own_frame(stack_of(seat))), [])
+            known[key] = alike.setdefault((doing(seat, with_size), code.own_frame(stack_of(seat))), [])
         known[key].append(rank)
     return [Row(words.ranks(ranks), words.plural(text, len(ranks)), frame) for (text, frame), ranks in alike.items()]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -14,10 +15,13 @@ from trainmedic.evidence import merging, packing
 from trainmedic.evidence.job import Evidence
 from trainmedic.evidence.packing import PACKED_FORMAT
 from trainmedic.evidence.timeline import Timeline
+from trainmedic.evidence.verdict import Report
 
-EVIDENCE, REPORT, TIMELINES = "evidence.json", "report.json", "timelines"
+EVIDENCE, REPORT, TIMELINES, PANELS = "evidence.json", "report.json", "timelines", "panels"
 MAX_EVIDENCE_BYTES, MAX_TIMELINE_BYTES = 256 * 2**20, 16 * 2**20
 _BOM = b"\xef\xbb\xbf"
+
+T = TypeVar("T")
 
 
 class FolderError(Exception):
@@ -35,7 +39,7 @@ def prepare(path: Path) -> None:
 
 def make_way(path: Path, attempt: int) -> None:
     """Move the files of the attempt before this one, or of an earlier run, into a folder of their own."""
-    files = [path / name for name in (EVIDENCE, REPORT, TIMELINES) if (path / name).exists()]
+    files = [path / name for name in (EVIDENCE, REPORT, TIMELINES, PANELS) if (path / name).exists()]
     if attempt == 1:
         files += path.glob("attempt-[0-9]*")
         place = next(one for number in itertools.count(1) if not (one := path / f"earlier-{number}").exists())
@@ -86,14 +90,34 @@ def load(path: Path) -> Evidence:
         raise FolderError(f"{file} is damaged ({error}); {REPORT} beside it may still hold the verdict") from None
 
 
-def load_timelines(path: Path) -> list[Timeline]:
-    """One for each supervisor. A folder may have none, and one that is damaged is left out."""
-    found = []
-    for file in sorted((path / TIMELINES).glob("[!.]*.json")):
-        with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
-            if file.is_file() and file.stat().st_size <= MAX_TIMELINE_BYTES:
-                found.append(msgspec.json.decode(file.read_bytes().removeprefix(_BOM), type=Timeline))
+def load_report(path: Path) -> Report | None:
+    """As the run wrote it. None if it has not, or the file is damaged."""
+    with contextlib.suppress(OSError, ValueError, RecursionError, msgspec.DecodeError):
+        if (path / REPORT).stat().st_size <= MAX_EVIDENCE_BYTES:
+            return msgspec.json.decode((path / REPORT).read_bytes().removeprefix(_BOM), type=Report)
+    return None
+
+
+def write_own(path: Path, supervisor: str, content: bytes) -> None:
+    """Into a folder that has a file for each supervisor."""
+    for one in (path.parent, path):  # the job may have cleared its output folder
+        one.mkdir(mode=0o700, parents=True, exist_ok=True)
+    write(path / f"{supervisor}.json", content)
+
+
+def load_each(path: Path, decode: Callable[[bytes], T], max_bytes: int) -> dict[str, T]:
+    """By supervisor, what `write_own` has written. A file that is damaged is left out."""
+    found = {}
+    for file in sorted(path.glob("[!.]*.json")):
+        with contextlib.suppress(OSError, ValueError, RecursionError, msgspec.DecodeError):
+            if file.is_file() and file.stat().st_size <= max_bytes:
+                found[file.stem] = decode(file.read_bytes().removeprefix(_BOM))
     return found
+
+
+def load_timelines(path: Path) -> list[Timeline]:
+    """One for each supervisor. A run folder may have none."""
+    return list(load_each(path / TIMELINES, msgspec.json.Decoder(Timeline).decode, MAX_TIMELINE_BYTES).values())
 
 
 def load_merged(paths: Sequence[Path]) -> Evidence:

@@ -10,6 +10,7 @@ from . import link
 REPORT_EVERY_S = 0.2
 
 _counts = dict.fromkeys(("steps", "forwards", "backwards", "batches", "messages", "replays", "saves"), 0)
+_counted_at: dict[str, float] = {}
 _next_report = 0.0
 _saved_at: tuple[int, int] | None = None
 
@@ -21,10 +22,16 @@ def read() -> dict[str, int]:
 def count(name: str) -> None:
     global _next_report
     _counts[name] += 1
-    now = time.monotonic()
+    now = _counted_at[name] = time.monotonic()
     if now >= _next_report:
         _next_report = now + REPORT_EVERY_S
         link.send("progress", counters=_counts, handles_ctrl_c=handles_ctrl_c())
+
+
+def stepped() -> tuple[int, float] | None:
+    """How many steps there have been, and when the last ended. Without an optimizer, the next best thing counts."""
+    name = next((name for name in ("steps", "replays", "backwards", "batches") if name in _counted_at), None)
+    return None if name is None else (_counts[name], _counted_at[name])
 
 
 def count_save() -> None:
@@ -47,3 +54,4 @@ def handles_ctrl_c() -> bool:
 
 def reset() -> None:
     _counts.update(dict.fromkeys(_counts, 0))
+    _counted_at.clear()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import gc
 import os
 import sys
 import time
@@ -12,14 +13,16 @@ from . import counters
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
-    from typing import Any
+    from typing import Any, Callable, TypeVar
 
+    T = TypeVar("T")
     Stack = list[tuple[str, int, str]]
 
 INNER_FRAMES, OUTER_FRAMES = 40, 20
 MESSAGE_CHARS = 2000
 CHAIN_LENGTH = 3
 _OURS = os.path.dirname(__file__) + os.sep
+_holds_off_gc = False
 
 
 def tidy(stack: Stack) -> Stack:
@@ -80,14 +83,45 @@ def _quoted_frames(message: str) -> Stack:
     return found
 
 
+def _without_gc(walk: Callable[[], T]) -> T:
+    """Python 3.11 makes another thread's frame objects as they are asked for, and may collect garbage meanwhile.
+
+    A finalizer then lets that thread run on, and the process deadlocks or crashes (CPython #106883).
+    """
+    global _holds_off_gc
+    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
+        return walk()
+    _holds_off_gc = True
+    gc.disable()
+    try:
+        return walk()
+    finally:
+        resume_gc()
+
+
+def resume_gc() -> None:
+    """Also for a child that was forked in the middle of a walk."""
+    global _holds_off_gc
+    if _holds_off_gc:
+        gc.enable()
+        _holds_off_gc = False
+
+
+def of_running_thread(ident: int) -> Stack:
+    """Empty without a GIL, where reading the frames of a thread that runs can crash (CPython #152355)."""
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        return []
+    return tidy(_without_gc(lambda: stack_from(sys._current_frames().get(ident))))
+
+
 def threads(main_ident: int) -> list[dict[str, Any]]:
     """Every Python thread but the caller's."""
     known = getattr(sys.modules.get("threading"), "_active", {})
-    handled = sys._current_exceptions() if hasattr(sys, "_current_exceptions") else {}
-    frames = sys._current_frames()
-    del frames[_thread.get_ident()]
+    handled: dict[int, Any] = _without_gc(getattr(sys, "_current_exceptions", dict))
+    walked = _without_gc(lambda: {ident: (top, stack_from(top)) for ident, top in sys._current_frames().items()})
+    del walked[_thread.get_ident()]
     found = []
-    for ident, frame in frames.items():
+    for ident, (frame, stack) in walked.items():
         thread = known.get(ident)
         error: Any = handled.get(ident)
         error = error[1] if isinstance(error, tuple) else error  # a triple before Python 3.12
@@ -97,7 +131,7 @@ def threads(main_ident: int) -> list[dict[str, Any]]:
                 "tid": os.getpid() if ident == main_ident else getattr(thread, "native_id", None),
                 "name": str(getattr(thread, "name", "")),
                 "main": ident == main_ident,
-                "stack": tidy(stack_from(frame)),
+                "stack": tidy(stack),
                 "calling": _method_called(frame),
                 "parked": _is_parked(frame),
                 "handling": describe(error) if isinstance(error, Exception) else None,

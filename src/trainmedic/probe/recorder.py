@@ -29,6 +29,7 @@ def watch(torch: Any) -> None:
     hooks.observe(graph, "capture_begin", before=_on_capture_begin)
     hooks.observe(graph, "capture_end", after=lambda _, graph: _capturing.discard(graph))
     responder.sources["pulse"]["status"] = lambda: _status(*_backends()) if groups.is_member() else ""
+    responder.sources["glance"]["in_flight"] = lambda: _in_flight() if groups.is_member() else {}
     responder.sources["collectives"]["collectives"] = read
     responder.on_fork.append(_settled.clear)
 
@@ -85,6 +86,16 @@ def _status(*backends: str) -> str:
     """Changes whenever a collective is issued or finishes."""
     issued = [groups.issued(group) for group in groups.current()]  # TORCH_NCCL_BLOCKING_WAIT freezes `pg_status`
     return str(hash(repr((issued, [_dump(backend, entries=False).get("pg_status") for backend in backends]))))
+
+
+def _in_flight() -> dict[str, bool]:
+    """For each backend in use, whether an operation has been issued and is not known to have finished."""
+    found = {}
+    for backend in _backends():
+        statuses = _dump(backend, entries=False).get("pg_status", {}).values()
+        if statuses:
+            found[backend] = any(one["last_enqueued_collective"] > one["last_completed_collective"] for one in statuses)
+    return found
 
 
 def _entries(backend: str) -> list[dict[str, Any]]:

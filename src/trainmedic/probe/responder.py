@@ -16,9 +16,11 @@ EXIT_WAIT_S = 2.0
 _FATAL = {_signal.SIGSEGV, _signal.SIGBUS, _signal.SIGILL, _signal.SIGFPE, _signal.SIGABRT}
 
 # What the parts that know torch add to an answer, by question and field.
-sources: dict[str, dict[str, Callable[[], Any]]] = {"pulse": {}, "threads": {}, "collectives": {}, "farewell": {}}
+sources: dict[str, dict[str, Callable[[], Any]]] = {
+    question: {} for question in ("pulse", "glance", "threads", "collectives", "farewell")
+}
 on_question: list[Callable[[], None]] = []
-on_fork: list[Callable[[], None]] = [counters.reset]
+on_fork: list[Callable[[], None]] = [counters.reset, frames.resume_gc]
 
 _main_ident = _thread.get_ident()
 _started = False
@@ -66,6 +68,7 @@ def gather(question: str) -> dict[str, Any]:
 
 def _serve() -> None:
     sources["threads"]["threads"] = lambda: frames.threads(_main_ident)
+    sources["glance"].update(stack=lambda: frames.of_running_thread(_main_ident), stepped=counters.stepped)
     link.answer("listening")
     while True:
         asked = link.next_question().decode()

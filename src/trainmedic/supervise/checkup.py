@@ -66,13 +66,9 @@ class Checkup:
             why = str(error) if isinstance(error, OSError) else repr(error)
             self._job.archive.note_gap(f"some facts about libraries and GPUs: {why}")
 
-    def _tell(self, text: str) -> None:
-        self._job.archive.note_incident(f"{text}.")
-        self._warn(text)
-
     def _on_event(self, event: GpuEvent) -> None:
         if gpus.is_hardware(event) and gpus.may_concern_the_job(self._environment, event):
-            self._tell(gpus.phrase(event))
+            self._warn(gpus.phrase(event))
 
     async def _follow_processes(self) -> None:
         """Libraries are loaded early, as a rule. The probe reports the rest as its process ends."""
@@ -158,7 +154,7 @@ class Checkup:
             if len(self._told) < MAX_WARNINGS:
                 self._told.add(first.summary)
                 more = f", and {len(fresh) - 1} more error{'s' * (len(fresh) > 2)}" if len(fresh) > 1 else ""
-                self._tell(f"{first.summary} The job goes on; `trainmedic doctor` has the fix{more}")
+                self._warn(f"{first.summary} The job goes on; `trainmedic doctor` has the fix{more}")
 
     async def _look_last(self) -> None:
         """Nothing slow is started unless it can bear on the verdict."""

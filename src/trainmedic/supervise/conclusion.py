@@ -55,10 +55,12 @@ class Conclusion:
 
             self._evidence.transcript = reader.read_text(self._evidence.output, "the output's end", catalogue.read())
 
-    async def run(self, stuck: list[Process]) -> Sequel | None:
-        """`stuck`: the rank that the job was stopped for. Returns the decision to start again, once it is time to."""
-        remains = await self._clean_up(stuck)
-        ruling = await self._rule(remains)
+    async def run(self, stuck: list[Process]) -> Ruling:
+        """`stuck`: the rank that the job was stopped for."""
+        return await self._rule(await self._clean_up(stuck))
+
+    async def wait_for_sequel(self, ruling: Ruling) -> Sequel | None:
+        """The decision to start again, once it is time to."""
         if not (ruling.sequel and ruling.sequel.again) or (self._member and self._member.is_done_alone):
             return None
         elsewhere = asyncio.create_task(self._member.wait_for_call_off()) if self._member else None

@@ -7,7 +7,10 @@ from typing import Literal
 from trainmedic.supervise.cluster.placement import Placement
 
 STOPPED, CANNOT_START, NOT_EXECUTABLE, NOT_FOUND = 124, 125, 126, 127
-PROBE_PARTS = ("all", "thread", "exceptions", "exits", "crashes", "progress", "skips", "collectives", "messages")
+PROBE_PARTS = (
+    *("all", "thread", "exceptions", "exits", "crashes"),
+    *("progress", "skips", "collectives", "messages", "glances"),
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,10 @@ class Options:
     def shares_output(self) -> bool:
         """Then what all supervisors would say alike is said by one."""
         return self.placement is not None and self.placement.shares_output
+
+    @property
+    def supervisors(self) -> int:
+        return self.placement.count if self.placement else 1
 
     @property
     def is_first(self) -> bool:

@@ -15,6 +15,7 @@ from trainmedic.evidence import Evidence, Report, Stop
 from trainmedic.logs import catalogue
 from trainmedic.supervise import libc, misplaced, signals
 from trainmedic.supervise.checkup import Checkup
+from trainmedic.supervise.chronicle import Chronicle
 from trainmedic.supervise.clerk import Clerk
 from trainmedic.supervise.cluster.line import Line
 from trainmedic.supervise.cluster.member import Member
@@ -38,12 +39,14 @@ class Session:
         series.notifier.tell = self._voice.tell
         self._watch = Watch(job, self._options, self._warn, self._stop)
         self._clerk = Clerk(self._options, job.archive, series.notifier, [one.attempt for one in series.sequels])
-        self._checkup = Checkup(job, lambda text: self._warn(None, text, self._evidence))
+        self._checkup = Checkup(job, self._warn_of_incident)
+        self._chronicle = Chronicle(job, self._watch, self._options, series.token, self._warn_of_incident)
         job.on_crash.append(self._checkup.note_libraries)
         self._member = None
         if placement := self._options.placement:
             line = Line(self._options.folder, placement, series.seat, series.attempt)
             self._member = Member(line, job, self._watch, self._clerk, self._options)
+            self._chronicle.speaks_for_all = lambda: bool(line.meeting and line.meeting.seat == 0)
         self._signals = signals.Received(procfs.stat(keeper.root), series.witness)
         self._conclusion = Conclusion(
             self._options, job, keeper, self._voice, self._signals, self._checkup, self._clerk, self._member
@@ -64,7 +67,11 @@ class Session:
         self._begin()
         status = await self._see_through()
         try:
-            sequel = await self._conclusion.run(self._watch.stuck)
+            ruling = await self._conclusion.run(self._watch.stuck)
+            await self._chronicle.finish(restarts=bool(ruling.sequel and ruling.sequel.again))
+            sequel = await self._conclusion.wait_for_sequel(ruling)
+            if sequel is None and ruling.sequel and ruling.sequel.again:
+                await self._chronicle.finish(restarts=False)
         except Exception as error:
             sequel = None
             self._give_up(error)
@@ -87,6 +94,7 @@ class Session:
             self._voice.begin()
             for text in filter(None, (*catalogue.problems(), misplaced.misplacement(self._options.command))):
                 self._voice.tell(text.removesuffix("."))
+        self._chronicle.begin()
         self._spawn(self._member.attend() if self._member else self._job.archive.save(self._evidence))
 
     async def _see_through(self) -> int:
@@ -129,6 +137,7 @@ class Session:
         self._has_given_up = True
         for task in self._watchers:
             task.cancel()
+        self._chronicle.close()
         if self._member:
             self._member.withdraw()
         self._job.let_go()
@@ -144,8 +153,13 @@ class Session:
     def _warn(self, report: Report | None, text: str, evidence: Evidence) -> None:
         self._voice.warn(report, text)
         self._series.notifier.send("warning", report, text, self._options.folder)
+        self._spawn(self._chronicle.save())
         if evidence.nodes or not self._member:  # the run folder's own files are the chair's to write
             self._spawn(self._job.archive.save(evidence))
+
+    def _warn_of_incident(self, text: str) -> None:
+        self._job.archive.note_incident(f"{text}.")
+        self._warn(None, text, self._evidence)
 
     def _on_reaped(self, pid: int, wait_status: int) -> None:
         if self._keeper.status is not None:
@@ -200,6 +214,7 @@ class Session:
             if interruption.during_hang:
                 self._voice.verdict(await self._clerk.judge(self._evidence))
                 await until(lambda: self._job.relay.has_spoken, 1.0)
+            self._spawn(self._chronicle.save())  # SIGKILL may follow
             if number == signal.SIGTERM and self._options.is_first:
                 self._spawn(self._clerk.forestall(self._evidence, lambda: not self._is_ending))
         elif (

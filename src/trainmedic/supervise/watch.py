@@ -34,14 +34,14 @@ class Watch:
         self._evidence = job.evidence
         self._options = options
         self._announce, self._stop = announce, stop
-        self._pace = Pace(job, wants_probe="all" not in options.probe_off)
+        self.pace = Pace(job, wants_probe="all" not in options.probe_off)
         self._begin_stall()
         self._resumed: tuple[float, float] | None = None  # when, and after how long
         self._skippers: set[int] = set()
         self._order: Order | None = None
 
     def _begin_stall(self) -> None:
-        self.stall = Stall(self._job, self._pace, self._options)
+        self.stall = Stall(self._job, self.pace, self._options)
         self._assessor = Assessor(self._options, self._job.archive, self.warn_of_stall)
 
     async def run(self) -> None:
@@ -55,7 +55,7 @@ class Watch:
                 if await self._ignores(interruption):
                     return self._stop(f"The job did not act on {words.signal_name(interruption.signal)}")
                 self._evidence.interruption = Interruption(interruption.time, interruption.signal)
-            stalled_s = await self._pace.tick()
+            stalled_s = await self.pace.tick()
             self._check_skips()
             self._check_recovery()
             if stalled_s is not None:
@@ -68,7 +68,7 @@ class Watch:
                 await self._assess()
 
     def pulse(self) -> Pulse:
-        pace, clock, roster = self._pace, self._pace.clock, self._pace.case.roster
+        pace, clock, roster = self.pace, self.pace.clock, self.pace.case.roster
         has_peers = any(world.is_partial for world in roster.worlds)
         return Pulse(
             stalled_s=(0.0 if pace.has_news else clock.stalled_s) if clock.is_running else None,
@@ -87,10 +87,10 @@ class Watch:
         """Take the snapshot that the chair's round `name` asks for."""
         stall, processes = self.stall, self._evidence.processes
         stall.hung_for, stall.awaited = hung_for, [processes[pid] for pid in awaited if pid in processes]
-        self._pace.case = self._job.case()
+        self.pace.case = self._job.case()
         snapshot = await self._job.snapshot(stall.worth_reading())
-        if self._pace.clock.stalled_s >= SOCKETS_AFTER_S:
-            ranks = [main.pid for main in self._pace.case.roster.mains if main.pid in snapshot.samples]
+        if self.pace.clock.stalled_s >= SOCKETS_AFTER_S:
+            ranks = [main.pid for main in self.pace.case.roster.mains if main.pid in snapshot.samples]
             with contextlib.suppress(OSError):
                 for pid, peers in (await within(SOCKETS_DEADLINE_S, lambda: sockets.unanswered(ranks))).items():
                     snapshot.samples[pid].unanswered = peers
@@ -111,9 +111,9 @@ class Watch:
 
     def interrupt(self, number: int) -> Interruption | None:
         """Note a signal that asks the job to end. At a debugger's prompt, Ctrl-C asks no such thing."""
-        if not (self._pace.in_debugger and number == signal.SIGINT):
+        if not (self.pace.in_debugger and number == signal.SIGINT):
             situation = self._assessor.situation
-            is_hung = situation is not None and policy.looks_hung(number, self._pace.clock, situation)
+            is_hung = situation is not None and policy.looks_hung(number, self.pace.clock, situation)
             like = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
             is_hung |= like in self.stall.hung_for and bool(self.stall.snapshots)
             self._evidence.interruption = Interruption(time.monotonic(), number, is_hung)
@@ -133,18 +133,18 @@ class Watch:
         self._begin_stall()
 
     def _has_a_rank_just_raised(self) -> bool:
-        ranks = [main for main in self._pace.case.roster.mains if main.membership]
+        ranks = [main for main in self.pace.case.roster.mains if main.membership]
         return any(time.monotonic() - error.time < 1 for rank in ranks for error in rank.raised)
 
     def _check_recovery(self) -> None:
         if self._resumed and time.monotonic() - self._resumed[0] > RECOVERED_AFTER_S:
             (when, stalled_s), self._resumed = self._resumed, None
-            mains = self._pace.case.roster.mains
+            mains = self.pace.case.roster.mains
             if not any(main.ending or (main.raised and main.raised[-1].time > when - 1) for main in mains):
                 self._tell(None, f"The job has recovered, after {words.duration(stalled_s)} without progress")
 
     def _check_skips(self) -> None:
-        for world in self._pace.case.roster.worlds:
+        for world in self.pace.case.roster.worlds:
             common = set() if world.is_partial else skips.shared(world)
             for process in world.ranks.values():
                 process.skips = [skip for skip in process.skips if skip.counters.forwards not in common]
@@ -160,10 +160,10 @@ class Watch:
         self._announce(report, text, evidence or self._evidence)
 
     def _is_outdated(self) -> bool:
-        return bool(self._pace.has_news or self._job.crashes.in_progress or self._interrupted_hang())
+        return bool(self.pace.has_news or self._job.crashes.in_progress or self._interrupted_hang())
 
     async def _assess(self) -> None:
-        stall, assessor, clock = self.stall, self._assessor, self._pace.clock
+        stall, assessor, clock = self.stall, self._assessor, self.pace.clock
         snapshot = await self._job.snapshot(stall.worth_reading())
         if self._is_outdated():
             return
@@ -194,7 +194,7 @@ class Watch:
 
     async def _ignores(self, interruption: Interruption) -> bool:
         """Whether a job that was hung when the signal came stays as it is. False once it trains again."""
-        before, mains = self._evidence.stall[-1], self._pace.case.roster.mains
+        before, mains = self._evidence.stall[-1], self.pace.case.roster.mains
         counters = [main.counters for main in mains]
         is_proven = bool(self._assessor.situation and self._assessor.situation.hang.proof)
         if interruption.signal == signal.SIGINT:  # Python's own handler would end the job, if only it could run

@@ -1,0 +1,72 @@
+"""Puts this supervisor's panel and timeline into the run folder. A disk that does not answer holds up only this."""
+
+import asyncio
+import contextlib
+import functools
+import itertools
+import re
+import threading
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from trainmedic.collect.deadline import FOR_EVER, within
+from trainmedic.evidence import folder, window
+from trainmedic.evidence.panel import Panel
+from trainmedic.evidence.timeline import Timeline
+from trainmedic.supervise.options import Options
+
+KNOCK_EVERY_S, KNOCK_LOOKS_PER_S = 1.0, 500  # the second is for all supervisors together
+VIEWED_LOOKS = 4  # for how many looks a knock lasts
+TIMELINE_EVERY_S = 10.0  # while somebody looks
+DISK_DEADLINE_S = 1.0
+
+
+class Showcase:
+    def __init__(self, options: Options, token: str, timeline: Timeline, make_panel: Callable[[], Panel]) -> None:
+        self._run = options.folder
+        self._name = re.sub(r"[^\w-]+", "-", f"{timeline.host[:64]}-{token[:8]}", flags=re.ASCII)
+        self._every_s = max(KNOCK_EVERY_S, options.supervisors / KNOCK_LOOKS_PER_S)
+        self._timeline, self._make_panel = timeline, make_panel
+        self._turns = itertools.count()
+        self._written: dict[str, int] = {}  # by folder: the turn of its latest file
+        self._writing = threading.Lock()
+        self._serials: dict[str, int] = {}
+
+    async def serve(self) -> None:
+        """Until it is cancelled."""
+        known, looks_left, timeline_is_due = b"", 0, 0.0
+        while True:
+            await asyncio.sleep(self._every_s)
+            knock = await within(FOR_EVER, functools.partial(window.last_knock, self._run))
+            known, looks_left = knock, VIEWED_LOOKS if knock and knock != known else max(looks_left - 1, 0)
+            if looks_left and time.monotonic() >= timeline_is_due:
+                timeline_is_due = time.monotonic() + TIMELINE_EVERY_S
+                await self.put_timeline(FOR_EVER)
+            if looks_left:
+                await self.put_panel(FOR_EVER)
+
+    async def put_timeline(self, deadline_s: float = DISK_DEADLINE_S) -> None:
+        await self._put(folder.TIMELINES, self._timeline, deadline_s)
+
+    async def put_panel(self, deadline_s: float = DISK_DEADLINE_S) -> None:
+        await self._put(folder.PANELS, self._make_panel(), deadline_s)
+
+    async def fresh_panels(self) -> list[Panel]:
+        """Those that have been written since the last call, by any supervisor."""
+        panels = await within(FOR_EVER, functools.partial(window.panels, self._run))
+        known, self._serials = self._serials, {name: panel.serial for name, panel in panels.items()}
+        return [panel for name, panel in panels.items() if known.get(name) != panel.serial and not panel.has_ended]
+
+    async def _put(self, name: str, record: Panel | Timeline, deadline_s: float) -> None:
+        turn, content = next(self._turns), msgspec.json.encode(record)
+
+        def write() -> None:
+            with self._writing:
+                if turn > self._written.get(name, -1):  # a write that was abandoned must not undo a later one
+                    self._written[name] = turn
+                    folder.write_own(self._run / name, self._name, content)
+
+        with contextlib.suppress(OSError):
+            await within(deadline_s, write)

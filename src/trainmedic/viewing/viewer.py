@@ -1,0 +1,120 @@
+"""Asks a job's supervisors for their panels, and makes one view of them."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+from trainmedic.diagnose import stragglers, words
+from trainmedic.evidence import folder, window
+from trainmedic.evidence.panel import Panel, Row
+from trainmedic.report.table import MARK, View
+
+SILENT_AFTER_S, SILENT_AFTER_S_EACH = 5.0, 0.01
+POLL_S = 0.2
+_SIGNS = (folder.EVIDENCE, folder.REPORT, folder.PANELS, "nodes")
+
+
+def is_run(path: Path) -> bool:
+    return any(os.path.exists(path / name) for name in _SIGNS)
+
+
+def latest_run(parent: Path) -> Path | None:
+    """Of the runs in `parent`, the one that was last active. One that has not ended comes first."""
+    found = []
+    with contextlib.suppress(OSError):
+        found = [(path.stat().st_mtime, path) for path in parent.iterdir() if is_run(path)]
+    paths = [path for _, path in sorted(found, reverse=True)]
+    return next((path for path in paths if not (path / folder.REPORT).exists()), paths[0] if paths else None)
+
+
+class Viewer:
+    """A context manager. While it is refreshed, the supervisors keep their panels up to date."""
+
+    def __init__(self, run: Path) -> None:
+        self.run = run
+        self.problem: str | None = None  # why the supervisors cannot be asked
+        self._panels = window.panels(run)
+        self._began = time.monotonic()
+        self._changed: dict[str, float] = {}  # when we last saw each panel change
+
+    def __enter__(self) -> "Viewer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        window.leave(self.run)
+
+    @property
+    def has_ended(self) -> bool:
+        """For good. A report alone does not say so: it is also written when a scheduler asks the job to end."""
+        panels, report = self._panels.values(), folder.load_report(self.run)
+        if panels and all(panel.has_ended for panel in panels) and (report or self._has_heard_all):
+            return not any(panel.restarts for panel in panels)
+        if report and not panels and (report.job_exit_status is not None or report.stopped_by == "trainmedic"):
+            return True
+        return report is not None and self._waited_s > self._patience_s and not self._answering
+
+    def refresh(self) -> None:
+        if not self.has_ended:
+            try:
+                window.knock(self.run)
+                self.problem = None
+            except OSError as error:
+                self.problem = error.strerror
+        earlier, self._panels = self._panels, window.panels(self.run)
+        for name, panel in self._panels.items():
+            if name not in earlier or earlier[name].serial != panel.serial:
+                self._changed[name] = time.monotonic()
+
+    def wait_for_answers(self) -> None:
+        self.refresh()
+        while not (self.has_ended or self._has_heard_all or self.problem or self._waited_s > self._patience_s):
+            time.sleep(POLL_S)
+            self.refresh()
+
+    def view(self) -> View:
+        panels = list(self._panels.values())
+        silent = {id(self._panels[name]): s for name in self._panels if (s := self._silent_s(name)) is not None}
+        current = [panel for panel in panels if id(panel) not in silent and not panel.has_ended]
+        rows = [row for panel in current for row in panel.rows]
+        marked, notes = _awaited(rows)
+        if missing := max(max((panel.supervisors for panel in panels), default=0) - len(panels), 0):
+            notes.append(f"No word from {missing} of the job's {missing + len(panels)} supervisors.")
+        warnings = dict.fromkeys(panel.warning for panel in current if panel.warning)
+        notes += [f"Last warning: {text}" for text in warnings if not text.startswith(stragglers.OPENING)][:2]
+        return View(panels, silent, frozenset(map(id, marked)), notes)
+
+    @property
+    def _waited_s(self) -> float:
+        return time.monotonic() - self._began
+
+    @property
+    def _patience_s(self) -> float:
+        return max(SILENT_AFTER_S, SILENT_AFTER_S_EACH * self._supervisors)
+
+    @property
+    def _supervisors(self) -> int:
+        return max((panel.supervisors for panel in self._panels.values()), default=1)
+
+    @property
+    def _answering(self) -> list[Panel]:
+        recent = (name for name, when in self._changed.items() if time.monotonic() - when <= self._patience_s)
+        return [self._panels[name] for name in recent if name in self._panels and not self._panels[name].has_ended]
+
+    @property
+    def _has_heard_all(self) -> bool:
+        return len(self._answering) + sum(panel.has_ended for panel in self._panels.values()) >= self._supervisors
+
+    def _silent_s(self, name: str) -> float | None:
+        quiet_s = time.monotonic() - self._changed.get(name, self._began)
+        is_silent = quiet_s > self._patience_s or name not in self._changed
+        return quiet_s if is_silent and not self._panels[name].has_ended else None
+
+
+def _awaited(rows: list[Row]) -> tuple[list[Row], list[str]]:
+    """The ranks that the others wait for, now or time and again, and sentences on them."""
+    absent = [row for row in rows if row.is_awaited and row.rank is not None]
+    if absent and any(row.now.doing == "waiting" for row in rows):
+        return absent, [f"{MARK} The others are waiting for {words.ranks(row.rank or 0 for row in absent)}."]
+    found = stragglers.find(rows, stragglers.TO_MARK)
+    return [row for one in found for row in one.rows], [f"{MARK} {one.phrase()}." for one in found]
