@@ -1,6 +1,7 @@
 """trainmedic.api, as a user's program calls it."""
 
 import asyncio
+import itertools
 import json
 import re
 import shutil
@@ -86,14 +87,19 @@ def test_progress_reaches_the_total():
     assert calls == sorted(calls) and calls[-1] == (size, size)
 
 
-def test_threads_may_explain_long_logs_at_once(tmp_path):
-    """Only a log of megabytes is searched by Hyperscan, whose scans must not overlap."""
-    log = tmp_path / "long.log"
-    log.write_text(f"{'the weather is fair ' * 50}\n" * 20_000 + SEGFAULT.read_text())
-    alone = api.explain(log)
+def test_threads_take_turns_at_a_long_log(tmp_path):
+    """A log of megabytes is searched by Hyperscan, which fails if two scans happen to overlap."""
+    log, turns = tmp_path / "long.log", []
+    log.write_text(f"{'the weather is fair ' * 50}\n" * 8000 + SEGFAULT.read_text())
 
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(api.explain, [log] * 4)) == [alone] * 4
+    def explain(number):
+        return api.explain(log, on_progress=lambda *_: turns.append(number))
+
+    with ThreadPoolExecutor(3) as pool:
+        reports = list(pool.map(explain, range(3)))
+
+    assert [report.cause for report in reports] == ["native-crash"] * 3
+    assert sorted(number for number, _ in itertools.groupby(turns)) == [0, 1, 2]
 
 
 def test_the_doctor_answers_as_the_command_does(lab, bare_python):

@@ -33,7 +33,7 @@ def explain(
     if not names:
         raise Error("there is nothing to explain; name a log, a folder of logs or a run folder")
     if any("\n" in name and not os.path.lexists(name) for name in names):
-        raise Error("a path of several lines does not exist; if it is the log itself, pass it to explain_text()")
+        raise Error("a path of several lines does not exist; a log's text goes on stdin, or to api.explain_text()")
     known = _catalogue(signatures)
     folders = [Path(name) for name in names if os.path.exists(os.path.join(name, folder.EVIDENCE))]
     logs = [name for name in names if Path(name) not in folders]
