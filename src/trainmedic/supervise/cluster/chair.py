@@ -18,17 +18,15 @@ from trainmedic.logs import catalogue
 from trainmedic.supervise import policy
 from trainmedic.supervise.archive import Archive
 from trainmedic.supervise.assessor import RAREST_SAMPLE_S, Assessor, Order, Pulse, Warn
-from trainmedic.supervise.clerk import Clerk, Remains, Ruling
+from trainmedic.supervise.clerk import Clerk, Ruling
+from trainmedic.supervise.cluster.closing import Closing
 from trainmedic.supervise.cluster.line import Line
 from trainmedic.supervise.cluster.meeting import Meeting
-from trainmedic.supervise.cluster.patience import LINGER_S
 from trainmedic.supervise.cluster.records import Call
 from trainmedic.supervise.cluster.tally import Attendee, Tally
 from trainmedic.supervise.options import Options
 
 ANSWER_S = 3.0
-ARRIVAL_S = 10.0  # from our own start, for supervisors that have not taken their seats
-GONE_ON_S = 3.0
 NAMED = 32  # the most pids or culprits in a call
 
 
@@ -39,6 +37,7 @@ class Chair:
         self._line, self._call, self._options, self._archive, self._clerk = line, call, options, archive, clerk
         self._seat = line.meeting.seat
         self._tally = Tally(time.time() - time.monotonic())
+        self._closing = Closing(self._tally, line.placement, self._seat, archive.evidence)
         self._new_assessor = functools.partial(Assessor, options, archive, warn)
         self._assessor, self._clock = self._new_assessor(), policy.Clock()
         self._has_forestalled = False
@@ -51,15 +50,14 @@ class Chair:
         """Until this supervisor's stall is over, another takes the chair, or there is a ruling."""
 
         def is_time_to_close() -> bool:
-            me = self._tally.attendees.get(self._seat)
-            return bool(me and me.is_over) and self._has_waited_enough(patience_left_s(), is_pressed())
+            return self._closing.is_due(patience_left_s(), is_pressed())
 
         if self._archive.evidence.exit_status == 0:  # at a healthy end all post by themselves
             with contextlib.suppress(OSError):
-                await self._gather(self._is_everyone_over, 2 * self._line.idle_poll_s)
+                await self._gather(self._closing.is_everyone_over, 2 * self._line.idle_poll_s)
         while self._line.holds_chair:
             try:
-                if not (self._is_everyone_over() and self._archive.evidence.exit_status == 0):
+                if not (self._closing.is_everyone_over() and self._archive.evidence.exit_status == 0):
                     await self._hold_round(is_pressed())
                 if is_time_to_close():
                     return await self._close()
@@ -110,7 +108,7 @@ class Chair:
 
     async def _assess(self) -> float:
         """Returns the time until the next round."""
-        involved = {seat: one for seat, one in self._current().items() if not one.pulse.trains_alone}
+        involved = {seat: one for seat, one in self._closing.current().items() if not one.pulse.trains_alone}
         running = [one for one in involved.values() if one.state == "running"]
         waiting_s = time.monotonic() - self._began
         if not any(one.evidence for one in running) or any(
@@ -137,7 +135,7 @@ class Chair:
             hung_for=tuple(
                 one for one in (signal.SIGINT, signal.SIGTERM) if policy.looks_hung(one, self._clock, situation)
             ),
-            has_failure=self._has_failure()
+            has_failure=self._closing.has_failure()
             or any(error.uncaught for process in whole.processes.values() for error in process.raised),
         )
         if order is None:
@@ -145,17 +143,6 @@ class Chair:
         self._uncounted_s = pulse.stalled_s
         self._give(order, sorted({pid >> PID_BITS for pid in order.pids} if order.verdict else involved))
         return 0.0
-
-    def _current(self) -> dict[int, Attendee]:
-        """Without the nodes that an elastic job has gone on without."""
-        attendees = self._tally.attendees
-        if not self._line.placement.is_elastic:
-            return attendees
-        alive = {seat: one for seat, one in attendees.items() if one.silent_s < LOST_AFTER_S}
-        last = max((self._tally.ended(one) for one in alive.values() if not one.has_failed), default=float("-inf"))
-        return {
-            seat: one for seat, one in alive.items() if not one.has_failed or self._tally.ended(one) > last - GONE_ON_S
-        }
 
     def _follow(self, stalled_s: float, pulse: Pulse) -> None:
         clock = self._clock
@@ -170,59 +157,23 @@ class Chair:
         brief = replace(order, pids=pids, verdict=order.verdict and _brief(order.verdict))
         self._call = replace(self._call, order=brief, ordered=to_spans(seats))
 
-    def _is_everyone_over(self) -> bool:
-        attendees = self._tally.attendees
-        return self._seat in attendees and all(one.is_over for one in attendees.values())
-
-    def _has_waited_enough(self, patience_left_s: float, is_pressed: bool) -> bool:
-        attendees, own = self._tally.attendees.values(), self._archive.evidence
-        others = [one for one in attendees if not one.is_over]
-        if not others:
-            are_all_here = len(attendees) >= self._line.placement.count
-            arrival_s = LINGER_S if own.exit_status == 0 else ARRIVAL_S
-            return are_all_here or is_pressed or time.monotonic() - own.started > arrival_s
-        if all(one.silent_s >= LOST_AFTER_S for one in others):
-            return True
-        will_tell_soon = self._has_failure() and all(one.silent_s or one.state != "running" for one in others)
-        return patience_left_s <= 0 and (is_pressed or not will_tell_soon)
-
-    def _has_failure(self) -> bool:
-        return any(one.has_failed for one in self._current().values())
-
     async def _close(self) -> Ruling | None:
-        attendees = self._tally.attendees
-        is_in_use = any(not one.is_over and not one.silent_s for one in attendees.values())
+        is_in_use = self._closing.is_anyone_at_work()
         if is_in_use and self._archive.evidence.exit_status == 0:  # the last one out will write the report
             await self._step_down()
             await self._gather(lambda: True, 0.0)
-            if not self._is_everyone_over():
+            if not self._closing.is_everyone_over():
                 self.has_closed = True
                 return None
-        current = self._current()
-        if not (is_in_use or self._has_failure()) and any(one.is_over for one in current.values()):
-            whole = self._tally.merge(current)
-            whole.exit_status, whole.is_stalled = 0, False  # whatever a silent node said last
-        else:
-            whole = self._tally.merge(attendees)
-        whole.absent_nodes = 0 if self._line.placement.is_elastic else self._line.placement.count - len(attendees)
-        ruling = await self._clerk.close(whole, self._remains())
+        ruling = await self._clerk.close(self._closing.evidence(is_in_use), self._closing.remains())
         self.has_closed = True
-        over = to_spans(sorted(seat for seat, one in attendees.items() if one.is_over))
+        over = to_spans(sorted(seat for seat, one in self._tally.attendees.items() if one.is_over))
         self._call = replace(self._call, ruling=replace(ruling, report=_brief(ruling.report)), ruled=over)
         for _ in range(3):
             with contextlib.suppress(OSError):
                 await self._step_down()
                 break
         return ruling
-
-    def _remains(self) -> Remains:
-        attendees = self._tally.attendees.values()
-        each = [one.post.remains for one in attendees if one.post]
-        obstacle = next((one.obstacle for one in each if one.obstacle), None)
-        has_absentees = len(attendees) < self._line.placement.count and any(one.pulse.has_peers for one in attendees)
-        if has_absentees or not self._is_everyone_over():
-            obstacle = obstacle or "not all of the job's supervisors could agree to it"
-        return Remains(sum(one.stopped for one in each), sum(one.left_running for one in each), obstacle)
 
     async def _step_down(self) -> None:
         await self._line.announce(replace(self._call, is_vacant=True))

@@ -114,8 +114,8 @@ class Member:
         return self.state == "over" and self._posted > self._over_since
 
     def _may_leave(self) -> bool:
-        evidence, line = self._job.evidence, self._line
-        waited_s, is_pressed = time.monotonic() - self._over_since, self._is_in_a_hurry() or evidence.interruption
+        line = self._line
+        waited_s, is_pressed = time.monotonic() - self._over_since, self._is_pressed()
         limit_s = patience.INTERRUPTED_S if is_pressed else LOST_AFTER_S + DEADLINE_S
         if not line.is_in_touch(limit_s) or (not self.has_reported and waited_s > limit_s) or self._has_sat_out:
             return True
