@@ -8,9 +8,10 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-FOLDER = Path(__file__).resolve().parent.parent / ".tools" / "cuda"
+from pythons import TOOLS, from_conda_forge
+
+FOLDER = TOOLS / "cuda"
 TORCH_ENV, TOOLKIT, WHEELS, NVCC = (FOLDER / name for name in ("torch", "toolkit", "wheels", "nvcc"))
 CUOBJDUMP = TOOLKIT / "bin/cuobjdump"
 TARGET = TOOLKIT / "targets/x86_64-linux"
@@ -42,21 +43,8 @@ def _torch(folder):
 
 
 def _toolkit(folder):
-    conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-    if conda is None:
+    if not from_conda_forge(folder, "--no-deps", *_FROM_CONDA):
         sys.exit("cuobjdump and nvml.h come from conda-forge: install micromamba or conda, and run this again.")
-    _run(
-        conda,
-        "create",
-        "-qy",
-        "-p",
-        folder,
-        "--override-channels",
-        "--channel",
-        "conda-forge",
-        "--no-deps",
-        *_FROM_CONDA,
-    )
 
 
 def _wheels(folder):

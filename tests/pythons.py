@@ -20,18 +20,19 @@ def find(version):
     return None
 
 
-def install_missing():
+def from_conda_forge(folder, *arguments):
+    """Makes an environment. False if there is no micromamba or conda to do it with."""
     conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-    for version in VERSIONS:
-        if find(version):
-            continue
-        if conda is None:
-            print(f"No Python {version}, and no micromamba or conda to get it with: its tests will be skipped.")
-            continue
+    if conda:
         channel = ("--override-channels", "--channel", "conda-forge")
-        subprocess.run(
-            [conda, "create", "-qy", "-p", TOOLS / f"python{version}", *channel, f"python={version}"], check=True
-        )
+        subprocess.run([conda, "create", "-qy", "-p", folder, *channel, *arguments], check=True)
+    return conda is not None
+
+
+def install_missing():
+    for version in VERSIONS:
+        if not (find(version) or from_conda_forge(TOOLS / f"python{version}", f"python={version}")):
+            print(f"No Python {version}, and no micromamba or conda to get it with: its tests will be skipped.")
 
 
 if __name__ == "__main__":
