@@ -97,4 +97,4 @@ def _read(names: list[str], known: Catalogue, on_progress: Progress | None = Non
 
 
 def _judge(evidence: Evidence, known: Catalogue) -> Report:
-    return diagnose.judge(evidence, [one for one in known.signatures if one.severity != "harmless"])
+    return diagnose.judge(evidence, known.of_failures)

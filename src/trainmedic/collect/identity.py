@@ -60,12 +60,8 @@ def keep(environment: Mapping[str, str]) -> dict[str, str]:
 def read(pid: int) -> tuple[tuple[str, ...], str, dict[str, str]]:
     """Command, folder and environment. This takes the process's memory lock, so it can block: give it a deadline."""
     command = procfs.read(f"/proc/{pid}/cmdline").rstrip(b"\0")
-    pairs = (procfs.text(entry).partition("=") for entry in procfs.read(f"/proc/{pid}/environ").split(b"\0"))
-    directory = ""
-    with contextlib.suppress(OSError):
-        directory = procfs.text(os.readlink(f"/proc/{pid}/cwd".encode()))
     arguments = procfs.text(command).split("\0") if command else []
-    return scrub_command(arguments), directory, keep({name: value for name, _, value in pairs})
+    return scrub_command(arguments), procfs.link(f"/proc/{pid}/cwd"), keep(procfs.environ(pid))
 
 
 def accounts(folder: os.PathLike[str]) -> dict[str, str]:

@@ -55,9 +55,8 @@ def sees_other_files(pid: int) -> bool:
 
 def launch_of(pid: int, command: str, directory: str, libraries: list[str], otherwise: dict[str, str]) -> Launch:
     """`otherwise` stands in for the variables of a process that is gone, or that has set its title over them."""
-    folder = f"/proc/{procfs.door(pid)}"
-    pairs = (procfs.text(entry).partition("=") for entry in procfs.read(f"{folder}/environ").split(b"\0"))
-    variables = {name: value for name, is_set, value in pairs if name and is_set}
+    door = procfs.door(pid)
+    folder, variables = f"/proc/{door}", procfs.environ(door)
     if "PATH" not in variables:
         variables = {procfs.text(os.fsencode(name)): procfs.text(os.fsencode(otherwise[name])) for name in otherwise}
     program = procfs.link(f"{folder}/exe")

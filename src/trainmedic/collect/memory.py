@@ -27,6 +27,11 @@ def cgroup_of(pid: int) -> str | None:
     return None
 
 
+def limit_of(cgroup: str) -> int | None:
+    limit = (procfs.read(f"{cgroup}/memory.max") or procfs.read(f"{cgroup}/memory.limit_in_bytes")).strip()
+    return int(limit) if limit.isdigit() else None
+
+
 def _kills(cgroup: str) -> int | None:
     counters = procfs.fields(f"{cgroup}/memory.events", None) or procfs.fields(f"{cgroup}/memory.oom_control", None)
     return int(counters["oom_kill"]) if "oom_kill" in counters else None
@@ -42,11 +47,10 @@ def _use_and_limit(cgroup: str | None) -> tuple[int, int] | None:
     host = {name: int(value.split()[0]) * 1024 for name, value in procfs.fields("/proc/meminfo").items()}
     found = [(host["MemTotal"] - host["MemAvailable"], host["MemTotal"])] if "MemAvailable" in host else []
     for folder in (PurePosixPath(cgroup), *PurePosixPath(cgroup).parents) if cgroup else ():
-        limit = (procfs.read(f"{folder}/memory.max") or procfs.read(f"{folder}/memory.limit_in_bytes")).strip()
-        if limit.isdigit() and int(limit):
+        if limit := limit_of(str(folder)):
             use = procfs.fields(f"{folder}/memory.stat", None)
             held = ("anon", "shmem") if "anon" in use else ("total_rss", "total_shmem")
-            found.append((sum(int(use.get(name, 0)) for name in held), int(limit)))
+            found.append((sum(int(use.get(name, 0)) for name in held), limit))
     return _tightest(found)
 
 

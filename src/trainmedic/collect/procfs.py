@@ -6,6 +6,7 @@ import fcntl
 import os
 import signal
 import struct
+import time
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -29,6 +30,12 @@ class Stat(NamedTuple):
     def is_dead(self) -> bool:
         """A zombie with other threads has only lost its main thread. It still holds its sockets and its GPU."""
         return self.state in "ZX" and self.threads <= 1
+
+    @property
+    def started(self) -> float:
+        """On the monotonic clock."""
+        age_s = time.clock_gettime(time.CLOCK_BOOTTIME) - self.start_ticks / os.sysconf("SC_CLK_TCK")
+        return time.monotonic() - age_s
 
     def catches(self, number: int) -> bool:
         return bool(self.caught >> (number - 1) & 1)
@@ -114,6 +121,12 @@ def link(path: str) -> str:
         return text(os.readlink(path.encode()))
     except OSError:
         return ""
+
+
+def environ(pid: int) -> dict[str, str]:
+    """This takes the process's memory lock, so it can block: give it a deadline."""
+    pairs = (text(entry).partition("=") for entry in read(f"/proc/{pid}/environ").split(b"\0"))
+    return {name: value for name, is_set, value in pairs if name and is_set}
 
 
 def own_id(pid: int, tid: int) -> int:

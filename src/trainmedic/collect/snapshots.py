@@ -13,17 +13,14 @@ ANSWER_DEADLINE_S = 1.0
 MAX_OUTSIDE_READS, READERS = 24, 4
 
 
-def may_be_python(entry: Live) -> bool:
-    return bool(entry.process.python) or any("python" in word.lower() for word in entry.process.command[:1])
-
-
 async def take(tree: Tree, probes: Probes, ranks: Collection[int], read_silent: Collection[int] = ()) -> Snapshot:
     """Sample every live process. Those of `read_silent` that do not answer are read from outside, in that order."""
     tree.scan()
     entries = dict(tree.live)
     taken = await asyncio.gather(*(_sample(entry, probes, pid in ranks) for pid, entry in entries.items()))
     samples = dict(zip(entries, taken, strict=True))
-    silent = [pid for pid in read_silent if pid in samples and not samples[pid].threads and may_be_python(entries[pid])]
+    pythons = [pid for pid in read_silent if pid in entries and entries[pid].process.is_python]
+    silent = [pid for pid in pythons if not samples[pid].threads]
     readers = asyncio.Semaphore(READERS)
     await asyncio.gather(*(_read_from_outside(pid, samples[pid], readers) for pid in silent[:MAX_OUTSIDE_READS]))
     return Snapshot(time.monotonic(), {pid: sample for pid, sample in samples.items() if pid in tree.live})

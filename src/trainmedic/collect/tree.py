@@ -123,8 +123,7 @@ class Tree:
             pidfd = procfs.open_pidfd(stat.pid, stat.start_ticks)
         except ProcessLookupError:
             return
-        age_s = time.clock_gettime(time.CLOCK_BOOTTIME) - stat.start_ticks / os.sysconf("SC_CLK_TCK")
-        process = Process(stat.pid, stat.parent, time.monotonic() - age_s, command=(stat.name,))
+        process = Process(stat.pid, stat.parent, stat.started, command=(stat.name,))
         self._evidence.processes[stat.pid] = process
         self.live[stat.pid] = Live(process, stat, pidfd, memory.cgroup_of(stat.pid))
         if pidfd is not None:

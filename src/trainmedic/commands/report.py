@@ -14,7 +14,7 @@ from trainmedic.commands import output
 from trainmedic.commands.parsing import CommandError, Commands
 
 if TYPE_CHECKING:
-    from trainmedic.evidence import Evidence, Report
+    from trainmedic.evidence import Evidence
     from trainmedic.evidence.dossier import Dossier
     from trainmedic.evidence.timeline import Timeline
 
@@ -76,10 +76,10 @@ def _read(path: Path, is_redacted: bool) -> Dossier:
     timelines = folder.load_timelines(path)
     evidence = _evidence(path, timelines)
     signatures = catalogue.load()
-    attempts = ((one.name.removeprefix("attempt-"), one) for one in path.glob("attempt-*"))
-    earlier = {int(number): told for number, one in attempts if number.isdecimal() and (told := _verdict(one))}
+    attempts = {one.name.removeprefix("attempt-"): folder.load_report(one) for one in path.glob("attempt-*")}
+    earlier = {int(number): told for number, told in attempts.items() if number.isdecimal() and told}
     try:
-        verdict = _verdict(path) or diagnose.judge(evidence, signatures)
+        verdict = folder.load_report(path) or diagnose.judge(evidence, signatures)
         dossier = assemble(
             evidence, signatures, verdict, [(_delay_s(evidence, one), one) for one in timelines], earlier
         )
@@ -114,18 +114,6 @@ def _delay_s(evidence: Evidence, timeline: Timeline) -> float:
         ).total_seconds()
     except (ValueError, TypeError):
         return 0.0
-
-
-def _verdict(path: Path) -> Report | None:
-    """The one that the run gave, which also has what the history knew then."""
-    import msgspec
-
-    from trainmedic.evidence import Report, folder
-
-    try:
-        return msgspec.json.decode((path / folder.REPORT).read_text("utf-8-sig"), type=Report)
-    except (OSError, ValueError, msgspec.DecodeError):
-        return None
 
 
 def _refuse_a_runs_own(target: Path) -> None:

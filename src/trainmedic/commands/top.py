@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trainmedic.commands import output
 from trainmedic.commands.parsing import CommandError, Commands
 from trainmedic.commands.run import RUNS
 
@@ -102,5 +103,4 @@ def _print(viewer: Viewer) -> None:
     parts = ["\n".join(table.render(view, replace(style, width=max(width, 20)))) + "\n"] if view.panels else []
     if viewer.has_ended and (report := folder.load_report(viewer.run)):
         parts.append(terminal.render(report, style))
-    with contextlib.suppress(BrokenPipeError), open(sys.stdout.fileno(), "wb", closefd=False) as output:
-        output.write("\n".join(parts).encode(errors="replace"))
+    output.write("\n".join(parts).encode(errors="replace"))

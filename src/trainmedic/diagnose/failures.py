@@ -7,7 +7,7 @@ from typing import Literal
 
 from trainmedic.diagnose import code
 from trainmedic.diagnose.finding import Case
-from trainmedic.diagnose.roster import ended, is_python
+from trainmedic.diagnose.roster import ended
 from trainmedic.evidence import MemoryFacts, Process, Raised, Signature
 from trainmedic.evidence.signals import Signal
 
@@ -121,7 +121,7 @@ def last_words(output: str) -> str:
 
 def _printed_error(case: Case, process: Process) -> Raised | None:
     """The traceback of a Python that the probe did not reach, if the output shows that it is this process's."""
-    if not is_python(process):
+    if not process.is_python:
         return None
     rank = case.roster.rank(process)
     failed = [main for main in case.roster.mains if main.ending and (main.ending.status or 0) > 0]

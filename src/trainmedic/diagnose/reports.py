@@ -2,7 +2,6 @@
 
 from trainmedic.diagnose import code, environment, nodes, reruns, words
 from trainmedic.diagnose.finding import Case, Finding, Row
-from trainmedic.diagnose.roster import is_python
 from trainmedic.evidence import Culprit, Detail, Evidence, Frame, Location, Process, Report
 
 MAX_LOCATIONS = 3
@@ -76,7 +75,7 @@ def _blind_spots(case: Case, finding: Finding) -> list[str]:
     for process in {one.pid: one for one in (*case.roster.mains, *finding.culprits)}.values():
         sample = samples.get(process.pid)
         if not process.python:
-            why = _KEPT_OUT if is_python(process) else "not Python"
+            why = _KEPT_OUT if process.is_python else "not Python"
             reasons.setdefault(
                 f"steps, collectives and exceptions of {{}}: watched from outside only ({why})", []
             ).append(process)

@@ -19,11 +19,6 @@ def ended(process: Process) -> float:
     return process.ending.time if process.ending else NEVER
 
 
-def is_python(process: Process) -> bool:
-    """Also one that the probe did not reach."""
-    return bool(process.python) or any(word.rpartition("/")[2].startswith("python") for word in process.command[:1])
-
-
 def _number(process: Process, variable: str) -> int | None:
     text = process.environment.get(variable, "")
     return int(text) if text.isascii() and text.isdigit() else None
@@ -205,10 +200,10 @@ class Roster:
 
     def _behind_wrappers(self, process: Process) -> Process:
         """`sh -c 'python train.py'` has the rank's variables, but is not the rank."""
-        if is_python(process):
+        if process.is_python:
             return process
         # Not what it ran before, nor a service that it leaves behind.
-        pythons = [one for one in self.descendants(process) if is_python(one) and ended(one) >= ended(process) - 2]
+        pythons = [one for one in self.descendants(process) if one.is_python and ended(one) >= ended(process) - 2]
         pythons = [one for one in pythons if ended(one) <= ended(process) + 2 or one.progressed]
         tops = [one for one in pythons if not any(above in pythons for above in self.ancestors(one))]
         return max(

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
 
-from trainmedic.collect import memory, procfs, stacks
+from trainmedic.collect import memory, stacks
 from trainmedic.collect.deadline import within
 from trainmedic.diagnose import words
 from trainmedic.evidence.environment import Remark
@@ -41,8 +41,7 @@ def _memory_limit() -> int | None:
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     folder = memory.cgroup_of(os.getpid()) or ""
     while folder.startswith("/sys/fs/cgroup"):
-        limit = (procfs.read(f"{folder}/memory.max") or procfs.read(f"{folder}/memory.limit_in_bytes")).strip()
-        limits += [int(limit)] if limit.isdigit() else []
+        limits += filter(None, [memory.limit_of(folder)])
         folder = os.path.dirname(folder)
     return min(limits)
 

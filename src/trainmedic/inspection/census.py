@@ -174,8 +174,7 @@ def _read(resident: Resident) -> None:
     resident.command = tuple(procfs.text(procfs.read(f"{folder}/cmdline")).rstrip("\0").split("\0"))
     if not executable and _PYTHON.match(resident.command[0].rpartition("/")[2]):  # another user's
         resident.python = "?"
-    entries = procfs.text(procfs.read(f"{folder}/environ")).split("\0")
-    resident.environment = {name: value for name, _, value in (entry.partition("=") for entry in entries) if name}
+    resident.environment = procfs.environ(resident.door)
     if resident.python:
         mapped = procfs.read(f"{folder}/maps")
         resident.framework = next((name for name, library in _FRAMEWORKS.items() if library in mapped), None)

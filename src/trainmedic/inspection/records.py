@@ -2,7 +2,6 @@
 
 import os
 import socket
-import time
 
 import trainmedic
 from trainmedic.collect import identity, procfs
@@ -13,11 +12,10 @@ from trainmedic.inspection.family import Family
 
 
 def process_of(resident: Resident) -> Process:
-    age_s = time.clock_gettime(time.CLOCK_BOOTTIME) - resident.stat.start_ticks / os.sysconf("SC_CLK_TCK")
     return Process(
         resident.pid,
         resident.stat.parent,
-        time.monotonic() - age_s,
+        resident.stat.started,
         identity.scrub_command(resident.command if any(resident.command) else [resident.stat.name]),
         resident.directory,
         python=resident.python,

@@ -34,6 +34,11 @@ class Catalogue:
         self.by_id = {signature.id: signature for signature in self.signatures}
 
     @functools.cached_property
+    def of_failures(self) -> tuple[Signature, ...]:
+        """Those for the whole text of an error that ended a process, where a harmless line excuses nothing."""
+        return tuple(signature for signature in self.signatures if signature.severity != "harmless")
+
+    @functools.cached_property
     def _keyed(self) -> tuple[tuple[Signature, tuple[str, ...]], ...]:
         return tuple((signature, patterns.keywords(signature.pattern)) for signature in self.signatures)
 
@@ -86,8 +91,7 @@ def _standing() -> Catalogue:
 
 @functools.cache
 def load() -> tuple[Signature, ...]:
-    """The signatures for the whole text of an error that ended a process, where a harmless line excuses nothing."""
-    return tuple(signature for signature in _standing().signatures if signature.severity != "harmless")
+    return _standing().of_failures
 
 
 def problems() -> tuple[str, ...]:

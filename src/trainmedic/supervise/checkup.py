@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from trainmedic import diagnose
 from trainmedic.collect import libraries
 from trainmedic.collect.deadline import within
-from trainmedic.diagnose import gpus
+from trainmedic.diagnose import gpus, words
 from trainmedic.diagnose.environment import OF_LOADING
 from trainmedic.doctor import releases
 from trainmedic.doctor.errand import Errand
@@ -153,7 +153,7 @@ class Checkup:
             first = min(fresh, key=lambda one: bool(one.package) and one.path not in self._environment.paths)
             if len(self._told) < MAX_WARNINGS:
                 self._told.add(first.summary)
-                more = f", and {len(fresh) - 1} more error{'s' * (len(fresh) > 2)}" if len(fresh) > 1 else ""
+                more = f", and {words.counted(len(fresh) - 1, 'more error')}" if len(fresh) > 1 else ""
                 self._warn(f"{first.summary} The job goes on; `trainmedic doctor` has the fix{more}")
 
     async def _look_last(self) -> None:
@@ -184,7 +184,7 @@ class Checkup:
 
 def _remove_probe(variables: dict[str, str]) -> None:
     """The doctor asks the job's Python a question, and that must not count as a process of the job."""
-    variables.pop("TRAINMEDIC_LINK", None)
+    variables.pop(environment.LINK, None)
     folders = variables.pop("PYTHONPATH", "").split(os.pathsep)
     if kept := os.pathsep.join(folder for folder in folders if folder != str(environment.BOOT)):
         variables["PYTHONPATH"] = kept

@@ -5,7 +5,7 @@ import os
 import shlex
 from dataclasses import dataclass
 
-from trainmedic.collect import procfs, snapshots
+from trainmedic.collect import procfs
 from trainmedic.collect.deadline import within
 from trainmedic.report import terminal
 from trainmedic.supervise.environment import BOOT, LINK, probe_obstacle
@@ -57,8 +57,7 @@ def walls_around(pid: int) -> Walls | None:
     mounts, network = (procfs.link(f"/proc/{pid}/ns/{kind}") for kind in ("mnt", "net"))
     if not mounts or mounts == procfs.link("/proc/self/ns/mnt"):
         return None
-    entries = procfs.text(procfs.read(f"/proc/{pid}/environ")).split("\0")
-    variables = {name: value for name, _, value in (entry.partition("=") for entry in entries)}
+    variables = procfs.environ(pid)
     python_path = variables.get("PYTHONPATH", "")
     walls = Walls(
         is_apptainer="APPTAINER_CONTAINER" in variables or "SINGULARITY_CONTAINER" in variables,
@@ -92,7 +91,7 @@ class Lookout:
             if entry.stat.name == "docker" and {"run", "exec"} & set(command[1:3]):
                 self._say(DOCKER)
                 return
-            if snapshots.may_be_python(entry) and len(self._seen) < MAX_LOOKS:
+            if entry.process.is_python and len(self._seen) < MAX_LOOKS:
                 self._seen.add((pid, command))
                 if (remedy := await _remedy_for(pid)) and not probe_obstacle():
                     self._say(f"Python runs in a container, and is watched from outside only: {remedy}")

@@ -1,6 +1,7 @@
 """What trainmedic says during a run. A healthy run gets two lines: the first and the last."""
 
 from trainmedic.collect import procfs
+from trainmedic.diagnose import words
 from trainmedic.evidence import Report
 from trainmedic.report import terminal
 from trainmedic.supervise.archive import Archive
@@ -9,10 +10,6 @@ from trainmedic.supervise.relay import Relay
 
 STDERR = 2
 SCROLLED_AWAY_BYTES = 1000
-
-
-def _processes(count: int) -> str:
-    return f"{count} process{'es' * (count != 1)}"
 
 
 class Voice:
@@ -50,13 +47,13 @@ class Voice:
         folder = (
             f"Could not write {archive.path}: {archive.problem}" if archive.problem else f"Evidence: {archive.path}"
         )
-        left = f"Left {_processes(remains.left_running)} running. " if remains.left_running else ""
+        left = f"Left {words.counted(remains.left_running, 'process')} running. " if remains.left_running else ""
         if report.cause == "none":
             attempt = f" in attempt {report.attempts}" if report.attempts > 1 else ""
             self._relay.say(terminal.plain(f"trainmedic: the job ended with status 0{attempt}. {left}{folder}") + "\n")
             return
         self.verdict(report)
-        stopped = f"Stopped {_processes(remains.stopped)}. " if remains.stopped else left
+        stopped = f"Stopped {words.counted(remains.stopped, 'process')}. " if remains.stopped else left
         self._relay.say(terminal.plain(f"trainmedic: {stopped}{folder}") + "\n")
         if ruling.sequel:
             self.tell(ruling.sequel.why)
