@@ -51,9 +51,13 @@ class Task(NamedTuple):
 
 
 def read(path: str) -> bytes:
+    """Without a file object, which would double the system calls."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall()
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            return b"".join(iter(lambda: os.read(fd, 2**16), b""))
+        finally:
+            os.close(fd)
     except OSError:
         return b""
 

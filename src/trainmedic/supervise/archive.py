@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -35,6 +35,13 @@ class Archive:
 
     def note_gap(self, text: str) -> None:
         self.evidence.not_collected = [*self.evidence.not_collected, text][-KEPT_NOTES:]
+
+    async def contained(self, what: str, work: Callable[[], Awaitable[None]]) -> None:
+        """For work that matters less than the watch: its errors only leave a note that `what` is missing."""
+        try:
+            await work()
+        except Exception as error:
+            self.note_gap(f"{what}: {error if isinstance(error, OSError) else repr(error)}")
 
     async def with_sources(self, verdict: Report, evidence: Evidence) -> Report:
         """The report with the source lines that it points to, which go into the evidence with those of the stacks."""

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 from trainmedic import diagnose
 from trainmedic.collect import libraries
@@ -32,6 +32,7 @@ class Checkup:
     def __init__(self, job: Job, warn: Callable[[str], None]) -> None:
         self._job = job
         self._warn = warn
+        self._contained = functools.partial(job.archive.contained, "some facts about libraries and GPUs")
         self._environment = job.evidence.environment = Environment(variables=libraries.telling_variables(os.environ))
         self._mappings = Mappings(self._environment)
         self._telemetry = Telemetry(self._environment, job.tree.live, self._on_event)
@@ -57,14 +58,6 @@ class Checkup:
 
     def close(self) -> None:
         self._telemetry.close()
-
-    async def _contained(self, work: Callable[[], Awaitable[None]]) -> None:
-        """The watch matters more than anything here."""
-        try:
-            await work()
-        except Exception as error:
-            why = str(error) if isinstance(error, OSError) else repr(error)
-            self._job.archive.note_gap(f"some facts about libraries and GPUs: {why}")
 
     def _on_event(self, event: GpuEvent) -> None:
         if gpus.is_hardware(event) and gpus.may_concern_the_job(self._environment, event):

@@ -1,11 +1,12 @@
 """Follows a job while it trains: for its timeline, for `trainmedic top`, and to warn of stragglers and leaks."""
 
 import asyncio
+import functools
 import itertools
 import os
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 from trainmedic.diagnose import code, leaks, picture, stragglers
 from trainmedic.diagnose.waits import Board
@@ -31,6 +32,7 @@ class Chronicle:
     def __init__(self, job: Job, watch: Watch, options: Options, token: str, warn: Callable[[str], None]) -> None:
         self.speaks_for_all: Callable[[], bool] = lambda: False  # of several supervisors, one compares all ranks
         self._job, self._watch, self._options, self._warn = job, watch, options, warn
+        self._contained = functools.partial(job.archive.contained, "some of the timeline")
         self._glancer = Glancer(job, asks_probes="glances" not in options.probe_off)
         self._showcase = Showcase(options, token, self._glancer.timeline, self._panel)
         self._serials = itertools.count(time.monotonic_ns())  # not those of an earlier attempt
@@ -55,13 +57,6 @@ class Chronicle:
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-
-    async def _contained(self, work: Callable[[], Awaitable[None]]) -> None:
-        """The watch matters more than anything here."""
-        try:
-            await work()
-        except Exception as error:
-            self._job.archive.note_gap(f"some of the timeline: {error!r}")
 
     async def _put_last(self) -> None:
         self._watch.pace.case = self._job.case()

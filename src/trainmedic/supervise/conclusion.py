@@ -1,7 +1,10 @@
 """The end of one attempt: the clean-up, the verdict, and the wait before a restart."""
 
+from __future__ import annotations
+
 import asyncio
 import time
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -13,13 +16,15 @@ from trainmedic.logs import catalogue, tracebacks
 from trainmedic.supervise import readiness, stopping
 from trainmedic.supervise.checkup import Checkup
 from trainmedic.supervise.clerk import Clerk, Remains, Ruling
-from trainmedic.supervise.cluster.member import Member
 from trainmedic.supervise.job import Job
 from trainmedic.supervise.keeper import Keeper
 from trainmedic.supervise.options import Options
 from trainmedic.supervise.restarts import Sequel
 from trainmedic.supervise.signals import Received
 from trainmedic.supervise.voice import Voice
+
+if TYPE_CHECKING:
+    from trainmedic.supervise.cluster.member import Member
 
 KEPT_OUTPUT_CHARS, KEPT_TRACEBACKS = 16_000, 32
 STRAGGLERS_S = 1.0  # multiprocessing's resource tracker ends just after its parent

@@ -16,7 +16,6 @@ from trainmedic.collect.deadline import within
 from trainmedic.evidence import Evidence, Interruption, folder
 from trainmedic.supervise import environment, notify
 from trainmedic.supervise.archive import DISK_DEADLINE_S, Archive
-from trainmedic.supervise.cluster import parting
 from trainmedic.supervise.job import Job
 from trainmedic.supervise.keeper import Keeper, Launch
 from trainmedic.supervise.options import CANNOT_START, NOT_EXECUTABLE, NOT_FOUND, Options
@@ -147,6 +146,8 @@ def _save_abandoned(series: Series, archive: Archive) -> None:
 
 def _leave(series: Series, archive: Archive, evidence: Evidence) -> None:
     if placement := series.options.placement:
+        from trainmedic.supervise.cluster import parting
+
         with contextlib.suppress(OSError), parting.leave_word(archive.path, placement, series.seat, evidence):
             archive.save_unattended(evidence)
     else:

@@ -10,6 +10,7 @@ from trainmedic.supervise.job import Job
 from trainmedic.supervise.policy import Clock
 
 SCAN_SHARE, RAREST_SCAN_S = 0.003, 2.0  # the share of one core that looking at the process tree may take
+RARER_WHILE_TRAINING = 3
 LOADING_BYTES = 2**14  # read between two scans: more than polling a file
 
 
@@ -21,7 +22,7 @@ class Pace:
         self.in_debugger = False
         self._job = job
         self._lookout = Lookout(job, wants_probe)
-        self._next_scan = 0.0
+        self._scanned = self._scan_every_s = 0.0
         self._last_tick = time.monotonic()
         self._progressed: float | None = None
         self._activity: object = None
@@ -30,7 +31,8 @@ class Pace:
     async def tick(self) -> float | None:
         """Advance the clock. If the job has moved, return for how long it had not."""
         now = time.monotonic()
-        was_active = now >= self._next_scan and await self._scan()
+        every_s = self._scan_every_s * (RARER_WHILE_TRAINING if self.has_news and self.sees_steps else 1)
+        was_active = now >= self._scanned + every_s and await self._scan()
         if not self.is_paused:
             self.clock.tick(now - self._last_tick)
         self._last_tick = now
@@ -76,7 +78,8 @@ class Pace:
             self.clock = Clock()
         elif self._is_still_loading():
             self.clock.restart()
-        self._next_scan = time.monotonic() + min((time.thread_time() - started) / SCAN_SHARE, RAREST_SCAN_S)
+        self._scanned = time.monotonic()
+        self._scan_every_s = min((time.thread_time() - started) / SCAN_SHARE, RAREST_SCAN_S)
         await job.tree.identify()
         await self._lookout.look()
         return self._activity != earlier

@@ -17,8 +17,6 @@ from trainmedic.supervise import libc, misplaced, signals
 from trainmedic.supervise.checkup import Checkup
 from trainmedic.supervise.chronicle import Chronicle
 from trainmedic.supervise.clerk import Clerk
-from trainmedic.supervise.cluster.line import Line
-from trainmedic.supervise.cluster.member import Member
 from trainmedic.supervise.conclusion import Conclusion
 from trainmedic.supervise.job import Job
 from trainmedic.supervise.keeper import Keeper, shell_status
@@ -43,7 +41,10 @@ class Session:
         self._chronicle = Chronicle(job, self._watch, self._options, series.token, self._warn_of_incident)
         job.on_crash.append(self._checkup.note_libraries)
         self._member = None
-        if placement := self._options.placement:
+        if placement := self._options.placement:  # a job on one node is spared the imports
+            from trainmedic.supervise.cluster.line import Line
+            from trainmedic.supervise.cluster.member import Member
+
             line = Line(self._options.folder, placement, series.seat, series.attempt)
             self._member = Member(line, job, self._watch, self._clerk, self._options)
             self._chronicle.speaks_for_all = lambda: bool(line.meeting and line.meeting.seat == 0)
