@@ -116,7 +116,8 @@ def screen(lab, command, **variables):
 
 
 @pytest.mark.parametrize(
-    "words", ["run -- false", "explain saved", "history saved", "doctor saved", "doctor --diff old.json new.json"]
+    "words",
+    ["run -- false", "explain saved", "history saved", "top saved", "doctor saved", "doctor --diff old.json new.json"],
 )
 def test_no_color_takes_the_colours_off_a_terminal(lab, saved, words):
     lab.write("old.json", api.to_json(api.Examination(python_version="3.11.7")))

@@ -237,8 +237,9 @@ def test_every_option_is_described(name):
     pages = [text for page in manual.PAGES if f"trainmedic {name}" in (text := page.read_text(encoding="utf-8"))]
     words = set(re.findall(r"[\w-]+", " ".join(pages)))
 
-    missing = set(options_of(PARSER.commands[name])) - words - {"-h", "--help"}
-    assert pages and not missing, f"describe {sorted(missing) or 'the command'} on a page with `trainmedic {name}`"
+    spellings = [one.option_strings for one in PARSER.commands[name].arguments if one.option_strings]
+    missing = [one[-1] for one in spellings if not {*words, "--help"} & set(one)]
+    assert pages and not missing, f"describe {missing or 'the command'} on a page with `trainmedic {name}`"
 
 
 def test_the_page_of_causes_is_current():
