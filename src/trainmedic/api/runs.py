@@ -7,7 +7,7 @@ import re
 from datetime import datetime
 from pathlib import Path
 
-import msgspec
+from msgspec import Struct
 
 from trainmedic.api.inputs import Error, StrPath, name_of
 from trainmedic.evidence import Evidence, Report, folder
@@ -15,7 +15,7 @@ from trainmedic.evidence import Evidence, Report, folder
 REPORT_FORMAT = 1
 
 
-class Run(msgspec.Struct, frozen=True, kw_only=True):
+class Run(Struct, frozen=True, kw_only=True):
     """One start of a job under `trainmedic run`."""
 
     folder: Path
@@ -43,7 +43,7 @@ def read_run(path: StrPath) -> Run:
         started_at=started_at,
         attempt=evidence.attempt,
         warnings=tuple(incident.text for incident in evidence.incidents),
-        report=load_report(place),
+        report=_report(place),
         earlier_attempts=tuple(map(read_run, _earlier_attempts(place))),
     )
 
@@ -55,14 +55,12 @@ def load_evidence(*places: Path) -> Evidence:
         raise Error(str(error)) from None
 
 
-def load_report(place: Path) -> Report | None:
+def _report(place: Path) -> Report | None:
     file = place / folder.REPORT
-    if not os.path.isfile(file):
+    if not os.path.exists(file):
         return None
-    try:
-        report = msgspec.json.decode(file.read_text(encoding="utf-8-sig"), type=Report)
-    except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise Error(f"{file} is unreadable or damaged ({error}); `explain` judges the run again") from None
+    if (report := folder.load_report(place)) is None:
+        raise Error(f"{file} is unreadable or damaged; `explain` judges the run again")
     if report.format > REPORT_FORMAT:
         raise Error(f"{file} has format {report.format}; upgrade trainmedic to read it")
     return report

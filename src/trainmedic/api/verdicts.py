@@ -1,6 +1,5 @@
 """The verdict on logs, run folders and text."""
 
-import contextlib
 import os
 import tempfile
 import threading
@@ -47,8 +46,7 @@ def explain(
     except LookupError as error:
         raise Error(f"the evidence in {folders[0]} contradicts itself ({error!r}); see report.json") from None
     # What the history knew when the run ended is in its report, and not in its evidence.
-    with contextlib.suppress(Error):
-        verdict.seen_before = saved.seen_before if (saved := runs.load_report(folders[0])) else []
+    verdict.seen_before = saved.seen_before if (saved := folder.load_report(folders[0])) else []
     return verdict
 
 
