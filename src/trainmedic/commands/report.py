@@ -50,7 +50,7 @@ def _execute(parsed: argparse.Namespace) -> int:
     if target:
         _refuse_a_runs_own(target)
     try:
-        dossier = _read(parsed.folder, parsed.redact)
+        dossier = read(parsed.folder, parsed.redact)
     except KeyboardInterrupt:
         return _INTERRUPTED
     if form == "html":
@@ -65,7 +65,7 @@ def _execute(parsed: argparse.Namespace) -> int:
     return 0
 
 
-def _read(path: Path, is_redacted: bool) -> Dossier:
+def read(path: Path, is_redacted: bool) -> Dossier:
     from trainmedic import diagnose
     from trainmedic.collect import identity
     from trainmedic.diagnose.dossier import assemble

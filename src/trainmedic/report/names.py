@@ -44,7 +44,7 @@ HOST_PLACES = tuple(
         r"(?:com|org|edu|gov|net|internal|local|lan|cluster|corp|de|uk|fr|ch|cn|jp|ca))(?![\w(-]|\.\w)",
     )
 )
-HOSTS_IN_HISTORY = re.compile(r"\bhost (?:\(([^)]*)\)|(.+?)(?=, (?:GPU|rank|step|\S+ \S)| and |\.$))")
+HOSTS_IN_HISTORY = re.compile(r"\bhost (?:\(([^)]*)\)|(.+?)(?=, [^\s,]+ \S| and |\.$))")
 PUBLIC_HOST = re.compile(
     r"localhost(?:\.localdomain)?|(?:[\w-]+\.)*"
     r"(?:(?:pytorch|python|tensorflow|pypi|numpy)\.org|(?:nvidia|github|schedmd)\.com|huggingface\.co|readthedocs\.io)",

@@ -1,0 +1,198 @@
+"""`trainmedic report` on real, saved and simulated runs: the command, what it finds, and its Markdown."""
+
+import json
+import os
+import pty
+import re
+import shutil
+import subprocess
+
+import msgspec
+import pytest
+from harness import TRAINMEDIC
+from markdown_it import MarkdownIt
+from test_report_runs import HOSTILE, SAVED, dossier_of, hostile_run, large_run, sampled, save_timeline
+
+from trainmedic.commands import main
+from trainmedic.evidence import folder
+from trainmedic.evidence.dossier import Fact
+from trainmedic.report import markdown, page
+
+GITHUB = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+GITHUB_LIMIT = 65_536
+
+
+@pytest.fixture
+def run(tmp_path):
+    return shutil.copytree(SAVED["nan_skip"], tmp_path / "run")
+
+
+@pytest.fixture
+def report(capfd):
+    def call(*arguments):
+        capfd.readouterr()
+        return main(["report", *map(str, arguments)]), *capfd.readouterr()
+
+    return call
+
+
+def waits(dossier):
+    return {one.who: [dossier.parties[index].who for index in one.awaits] for one in dossier.parties}
+
+
+@pytest.mark.parametrize(
+    ("options", "name", "start"),
+    [
+        ((), "a.html", "<!doctype html>"),
+        ((), "a.MD", "## Deadlock (proven) at step 7"),
+        (("--format", "markdown"), "a.html", "## Deadlock"),
+        (("--format", "html"), "a.pdf", "<!doctype html>"),
+    ],
+)
+def test_the_format_follows_the_suffix_unless_it_is_given(report, run, options, name, start):
+    file = run.parent / name
+    assert report(*options, "-o", file, run) == (0, "", f"trainmedic: Wrote {file}\n")
+    assert file.read_text().startswith(start)
+
+
+def test_a_pipe_gets_the_page_and_a_terminal_gets_its_path(report, run):
+    status, piped, _ = report(run)
+    assert (status, os.listdir(run)) == (0, ["evidence.json"])
+    ours, theirs = pty.openpty()
+    subprocess.run([TRAINMEDIC, "report", run], stdout=theirs, stderr=theirs, check=True)
+    assert os.read(ours, 4096).decode() == f"trainmedic: Wrote {run}/report.html\r\n"
+    assert ((run / "report.html").read_text(), (run / "report.html").stat().st_mode & 0o777) == (piped, 0o600)
+    os.close(ours)
+    os.close(theirs)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        ("missing", "is not a run folder; name the one"),
+        (".", "name one, such as the latest: run"),
+        ("-o run/evidence.json --format html run", "a run's own files; give -o another name"),
+        ("-o run/report.json --format html run", "a run's own files"),
+        ("-o run/timelines/0.html run", "a run's own files"),
+        ("-o link.html run", "a run's own files"),
+        ("-o a.pdf run", "add --format"),
+        ("-o no/such.html run", "No such file or directory; name another file with -o"),
+        ("-o run run", "Is a directory"),
+        ("-o /dev/full run", "No space left"),
+    ],
+)
+def test_bad_input_gets_one_line(report, run, monkeypatch, arguments, advice):
+    monkeypatch.chdir(run.parent)
+    os.symlink("run/evidence.json", "link.html")
+    status, out, err = report(*arguments.split())
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert advice in err
+    assert os.listdir(run) == ["evidence.json"]
+    assert (run / "evidence.json").read_bytes() == (SAVED["nan_skip"] / "evidence.json").read_bytes()
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_an_older_folder_has_its_verdict_and_no_plots(name):
+    dossier = dossier_of(SAVED[name])
+    assert dossier.stacks[0].is_at_fault and any(branch.is_at_fault for branch in dossier.tree)
+    assert not dossier.plots and not dossier.charts[0].is_sampled
+    assert dossier.verdict.summary in page.render(dossier)
+    assert f"{dossier.verdict.locations[0].file}:{dossier.verdict.locations[0].line}" in markdown.render(dossier)
+
+
+def test_who_waits_for_whom():
+    assert waits(dossier_of(SAVED["nan_skip"])) == {"rank 1": ["ranks 0, 2"], "ranks 0, 2": ["rank 1"]}
+    assert waits(dossier_of(SAVED["loader_stuck"])) == {"rank 1": [], "ranks 0, 2": ["rank 1"]}
+
+
+def test_a_real_run_keeps_its_source_lines_and_its_attempts(lab, report):
+    job = """
+        import os
+        def load():
+            raise OSError(5, "Input/output error") if os.environ["TRAINMEDIC_ATTEMPT"] == "1" else KeyError("label")
+        def epoch(token="s3cr3t"): load()
+        def fit(): epoch()
+        def main(): fit()
+        main()  # the outermost
+    """
+    run = lab.run(lab.python(job), "--restarts", "1")
+    (lab.folder / "job.py").unlink()
+    _, text, _ = report("--format", "markdown", run.folder)
+    assert "    main()  # the outermost" in text and "s3cr3t" not in text
+    assert "KeyError: 'label'" in text
+    assert re.search(r"\*\*Attempt 1:\*\* .*Input/output error", text)
+    assert "### Ranks" not in text
+
+
+def test_a_run_that_is_still_going_and_then_healthy(lab, report):
+    run = lab.start(["cat"], stdin=subprocess.PIPE)
+    lab.wait_for_files("run0/evidence.json")
+    assert "<h1>No verdict yet</h1>" in report(run.folder)[1]
+    run.process.stdin.close()
+    _, text, _ = report(run.finish().folder)
+    assert "<h1>Healthy" in text and "at fault" not in text and 'id="stacks"' not in text
+
+
+def test_nodes_that_have_written_only_timelines(tmp_path):
+    for node, started_at in enumerate(("2030-01-01T10:00:00+00:00", "2030-01-01T11:00:30+01:00")):
+        save_timeline(tmp_path, sampled(f"node{node}", started_at, [node], 60))
+    dossier = dossier_of(tmp_path)
+    assert (dossier.has_ended, dossier.lasted_s) == (False, 90)
+    assert [round(lane.spans[0].start_s) for lane in dossier.charts[0].lanes] == [0, 30]
+    assert Fact("Hosts", "node0, node1") in dossier.run
+
+
+@pytest.mark.parametrize("fault", ["mismatch", "stuck", "exception"])
+def test_a_large_job_is_as_short_as_a_small_one(tmp_path, fault):
+    culprit = large_run(tmp_path, 32, fault)
+    dossier = dossier_of(tmp_path)
+    others = f"ranks 0-{culprit - 1}, {culprit + 1}-255"
+    assert [lane.who for lane in dossier.charts[0].lanes] == [f"rank {culprit}", others]
+    assert dossier.stacks[0].who == f"rank {culprit}" and len(dossier.stacks) <= 5
+    assert fault == "exception" or waits(dossier)[others] == [f"rank {culprit}"]
+    names = ["highest of 256", "median of 256", "lowest of 256", f"rank {culprit}"]
+    assert [curve.name for curve in dossier.plots[1].curves] == names
+    assert Fact("GPUs", "256 x H100 (sm_90, 64 GiB)") in dossier.environment
+    assert len(dossier.tree) <= 8 and len(page.render(dossier)) < 60_000
+
+
+def test_the_end_of_a_long_run_is_enlarged(run):
+    evidence = folder.load(run)
+    evidence.started -= 86_400
+    (run / "evidence.json").write_bytes(folder.encode(evidence))
+    whole, end = dossier_of(run).charts
+    assert [span.phase for span in end.lanes[0].spans] == ["alive", "still"]
+    assert (whole.start_s, round(end.end_s - end.start_s)) == (0, 60)
+
+
+def test_a_damaged_verdict_is_made_again(run):
+    (run / "report.json").write_text(json.dumps({"cause": 3}))
+    assert dossier_of(run).verdict.cause == "collective-mismatch"
+
+
+def test_a_jobs_text_stays_text_in_markdown(tmp_path):
+    text = markdown.render(dossier_of(hostile_run(tmp_path)))
+    assert not re.search("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202e]", text)
+    blocks = GITHUB.parse(text)
+    inline = [child for block in blocks for child in block.children or ()]
+    assert {one.type for one in inline} == {"text", "code_inline", "strong_open", "strong_close"}
+    assert not re.search(
+        r"[@#<$|]|://|www\.|:\w+:|GH-\d", " ".join(one.content for one in inline if one.type == "text")
+    )
+    assert all(
+        re.fullmatch(r"<details><summary>[\w ,]+</summary>\n|</details>\n", one.content)
+        for one in blocks
+        if one.type == "html_block"
+    )
+    assert {one.tag for one in blocks} <= {"", "h2", "h3", "p", "ul", "li", "code"}
+    assert any(HOSTILE.split("\x1b")[0] in one.content for one in blocks if one.type == "fence")
+
+
+@pytest.mark.parametrize("filler", ["word ", "`", "a `", "\x1b", "\U0001f3d6", "x\n"])
+def test_markdown_fits_a_bug_report_whatever_the_job_says(tmp_path, filler):
+    dossier = dossier_of(hostile_run(tmp_path, filler * 3000))
+    facts = [Fact(f"name{number}", filler * 100) for number in range(200)]
+    many = {"variables": facts, "packages": facts, "findings": facts, "earlier": facts, "stacks": dossier.stacks * 9}
+    text = markdown.render(msgspec.structs.replace(dossier, events=dossier.events * 9, **many))
+    assert len(text.encode()) < GITHUB_LIMIT
+    assert GITHUB.render(text).endswith("<p>Written by <code>trainmedic report</code>.</p>\n")
