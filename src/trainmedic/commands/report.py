@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import shlex
 import sys
@@ -49,10 +50,13 @@ def _execute(parsed: argparse.Namespace) -> int:
         raise CommandError(f"the name {target} does not say which format to write; add --format html or markdown")
     if target:
         _refuse_a_runs_own(target)
+    gc.disable()  # a large job has millions of records, which it would walk again and again
     try:
         dossier = read(parsed.folder, parsed.redact)
     except KeyboardInterrupt:
         return _INTERRUPTED
+    finally:
+        gc.enable()
     if form == "html":
         from trainmedic.report.page import render
     else:

@@ -1,7 +1,8 @@
 """Steps, memory and GPUs over time. Many curves become their highest, median and lowest."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -10,12 +11,13 @@ from trainmedic.evidence.dossier import Curve, Plot, Unit
 from trainmedic.evidence.timeline import GpuPoint, MemoryPoint, RankPoint
 
 MAX_CURVES, MAX_AT_FAULT, MOMENTS = 8, 3, 100
+Point = RankPoint | MemoryPoint | GpuPoint
 
 
 class _Source(NamedTuple):
     name: str
     offset_s: float
-    points: Sequence[RankPoint | MemoryPoint | GpuPoint]
+    points: Sequence[Point]
     is_at_fault: bool = False
 
     def curve(self, field: str) -> Curve:
@@ -46,42 +48,56 @@ def of(subject: Subject) -> list[Plot]:
         for (host, index), (offset_s, gpu) in cards.items()
     ]
 
-    def plot(title: str, unit: Unit, sources: list[_Source], field: str, limits: Iterable[int | None] = ()) -> Plot:
-        distinct = set(limits)
-        return Plot(
-            title, unit, _curves(sources, field, subject.lasted_s), distinct.pop() if len(distinct) == 1 else None
-        )
-
+    of_ranks, of_hosts, of_gpus = (_Family(sources, subject.lasted_s) for sources in (ranks, hosts, gpus))
     plots = [
-        plot("Steps", "steps", ranks, "steps"),
-        plot("Resident memory of each rank", "bytes", ranks, "resident_bytes"),
-        plot("Host memory in use", "bytes", hosts, "used_bytes", (one[-1].limit_bytes for _, one in memories.values())),
-        plot("GPU load", "percent", gpus, "load_percent"),
-        plot("GPU power", "watts", gpus, "power_w", (gpu.power_limit_w for _, gpu in cards.values())),
-        plot("GPU memory in use", "bytes", gpus, "used_bytes", (gpu.memory_bytes for _, gpu in cards.values())),
+        of_ranks.plot("Steps", "steps", "steps"),
+        of_ranks.plot("Resident memory of each rank", "bytes", "resident_bytes"),
+        of_hosts.plot(
+            "Host memory in use", "bytes", "used_bytes", (one[-1].limit_bytes for _, one in memories.values())
+        ),
+        of_gpus.plot("GPU load", "percent", "load_percent"),
+        of_gpus.plot("GPU power", "watts", "power_w", (gpu.power_limit_w for _, gpu in cards.values())),
+        of_gpus.plot("GPU memory in use", "bytes", "used_bytes", (gpu.memory_bytes for _, gpu in cards.values())),
     ]
     return [
         one for one in plots if any(value or one.unit == "percent" for curve in one.curves for _, value in curve.points)
     ]
 
 
-def _curves(sources: list[_Source], field: str, end_s: float) -> list[Curve]:
-    if len(sources) <= MAX_CURVES:
-        return [curve for source in sources if (curve := source.curve(field)).points]
-    moments = [end_s * number / MOMENTS for number in range(MOMENTS + 1)]
-    columns: list[list[float]] = [[] for _ in moments]
-    for source in sources:
-        times = [source.offset_s + point.time_s for point in source.points]
-        values = list(map(attrgetter(field), source.points))
-        for moment, column in zip(moments, columns, strict=True):
-            # A series counts up to the first moment after its end, so that its last value is not lost.
-            index = bisect_right(times, moment)
-            if index and moment < times[-1] + end_s / MOMENTS and values[index - 1] is not None:
-                column.append(values[index - 1])
-    ordered = [(moment, sorted(column)) for moment, column in zip(moments, columns, strict=True) if column]
-    summary = [
-        Curve(f"{name} of {len(sources):,}", [(moment, one[round(share * (len(one) - 1))]) for moment, one in ordered])
-        for name, share in (("highest", 1), ("median", 0.5), ("lowest", 0))
-    ]
-    blamed = [source.curve(field) for source in [one for one in sources if one.is_at_fault][:MAX_AT_FAULT]]
-    return [curve for curve in (*summary, *blamed) if curve.points]
+class _Family:
+    """Sources of one kind."""
+
+    def __init__(self, sources: list[_Source], end_s: float) -> None:
+        self._sources = sources
+        self._moments = [end_s * number / MOMENTS for number in range(MOMENTS + 1)]
+
+    def plot(self, title: str, unit: Unit, field: str, limits: Iterable[int | None] = ()) -> Plot:
+        if len(self._sources) <= MAX_CURVES:
+            curves = [source.curve(field) for source in self._sources]
+        else:
+            blamed = [source for source in self._sources if source.is_at_fault][:MAX_AT_FAULT]
+            curves = [*self._summary(field), *(source.curve(field) for source in blamed)]
+        distinct = set(limits)
+        return Plot(title, unit, [one for one in curves if one.points], distinct.pop() if len(distinct) == 1 else None)
+
+    @cached_property
+    def _columns(self) -> list[list[Point]]:
+        """For each moment, the latest point of each source that then had begun and had not long ended."""
+        columns: list[list[Point]] = [[] for _ in self._moments]
+        for _, offset_s, points, _ in self._sources:
+            times = [offset_s + point.time_s for point in points]
+            first, last = (bisect_left(self._moments, times[end]) for end in (0, -1)) if times else (0, -1)
+            for moment, column in zip(self._moments[first : last + 1], columns[first : last + 1], strict=True):
+                column.append(points[bisect_right(times, moment) - 1])
+        return columns
+
+    def _summary(self, field: str) -> list[Curve]:
+        columns = ([value for value in map(attrgetter(field), one) if value is not None] for one in self._columns)
+        ordered = [(moment, sorted(values)) for moment, values in zip(self._moments, columns, strict=True) if values]
+        return [
+            Curve(
+                f"{name} of {len(self._sources):,}",
+                [(moment, values[round(share * (len(values) - 1))]) for moment, values in ordered],
+            )
+            for name, share in (("highest", 1), ("median", 0.5), ("lowest", 0))
+        ]
