@@ -30,6 +30,7 @@ def redacted(text, **names):
         ("events.out.tfevents.17.gpu017.42.0", "events.out.tfevents.17.host-1.42.0"),
         ("gpu018 gpu[019-022] login.hpc.uni.example gpu018", "host-2 host-3 host-4 host-2"),
         ("--rdzv-endpoint=zeus:29400, and zeus is down", "--rdzv-endpoint=host-2:29400, and host-2 is down"),
+        ("MASTER_ADDR=zeus zeus.lab.uni.se zeus.rank0.log", "MASTER_ADDR=host-2 host-2 host-2.rank0.log"),
         ("hera:41:77 [0] NCCL WARN", "host-2:41:77 [0] NCCL WARN"),
         ("  host      : ares.lab.example", "  host      : host-2"),
         ("no route to files.corp.acme.com.", "no route to host-2."),
@@ -67,9 +68,9 @@ def test_what_a_maintainer_needs_stays(text):
 
 
 def test_names_that_are_ordinary_words_go_only_where_they_are_names():
-    text = "it will fail in main: /data/will/x, user=will, will@main, main:29500, on main, host: main, def main()"
+    text = "it will fail in main: /projects/a/will/x, user=will, will@main, main:29500, on main, host: main, def main()"
     expected = (
-        "it will fail in main: /data/user-1/x, user=user-1, user-1@host-1, host-1:29500, on host-1, host: host-1,"
+        "it will fail in main: /projects/a/user-1/x, user=user-1, user-1@host-1, host-1:29500, on host-1, host: host-1,"
         " def main()"
     )
     assert redacted(text, host="main", user="will") == expected

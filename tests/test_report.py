@@ -17,6 +17,7 @@ from trainmedic.commands import main
 from trainmedic.evidence import folder
 from trainmedic.evidence.dossier import Fact
 from trainmedic.report import markdown, page
+from trainmedic.viewing import viewer
 
 GITHUB = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 GITHUB_LIMIT = 65_536
@@ -100,6 +101,12 @@ def test_an_older_folder_has_its_verdict_and_no_plots(name):
     assert f"{dossier.verdict.locations[0].file}:{dossier.verdict.locations[0].line}" in markdown.render(dossier)
 
 
+def test_a_crash_comes_before_the_error_that_it_caused():
+    first, *others = dossier_of(SAVED["segv_helper_eof"]).stacks
+    assert (first.what, "drill_make_plan (libdrillfft.so)" in first.native) == ("crashed with SIGSEGV", True)
+    assert ("rank 1", "raised EOFError") in [(one.who, one.what) for one in others]
+
+
 def test_who_waits_for_whom():
     assert waits(dossier_of(SAVED["nan_skip"])) == {"rank 1": ["ranks 0, 2"], "ranks 0, 2": ["rank 1"]}
     assert waits(dossier_of(SAVED["loader_stuck"])) == {"rank 1": [], "ranks 0, 2": ["rank 1"]}
@@ -120,20 +127,23 @@ def test_a_real_run_keeps_its_source_lines_and_its_attempts(lab, report):
     _, text, _ = report("--format", "markdown", run.folder)
     assert "    main()  # the outermost" in text and "s3cr3t" not in text
     assert "KeyError: 'label'" in text
-    assert re.search(r"\*\*Attempt 1:\*\* .*Input/output error", text)
+    assert re.search(r"\*\*Attempt 1:\*\* .*Input/output", text)
     assert "### Ranks" not in text
 
 
 def test_a_run_that_is_still_going_and_then_healthy(lab, report):
     run = lab.start(["cat"], stdin=subprocess.PIPE)
     lab.wait_for_files("run0/evidence.json")
-    assert "<h1>No verdict yet</h1>" in report(run.folder)[1]
+    _, text, _ = report(run.folder)
+    assert "<h1>No verdict yet</h1>" in text and (run.folder / "timelines").exists()
     run.process.stdin.close()
     _, text, _ = report(run.finish().folder)
     assert "<h1>Healthy" in text and "at fault" not in text and 'id="stacks"' not in text
 
 
-def test_nodes_that_have_written_only_timelines(tmp_path):
+def test_nodes_that_have_written_only_timelines(tmp_path, monkeypatch):
+    monkeypatch.setattr(viewer, "SILENT_AFTER_S", 0)
+    (tmp_path / "nodes").mkdir()
     for node, started_at in enumerate(("2030-01-01T10:00:00+00:00", "2030-01-01T11:00:30+01:00")):
         save_timeline(tmp_path, sampled(f"node{node}", started_at, [node], 60))
     dossier = dossier_of(tmp_path)

@@ -74,11 +74,11 @@ def read(path: Path, is_redacted: bool) -> Dossier:
     from trainmedic.collect import identity
     from trainmedic.diagnose.dossier import assemble
     from trainmedic.evidence import folder
-    from trainmedic.logs import catalogue
+    from trainmedic.logs import catalogue, lines
     from trainmedic.report import redaction
 
-    timelines = folder.load_timelines(path)
-    evidence = _evidence(path, timelines)
+    evidence, timelines = _load(path)
+    evidence.output = lines.without_escapes(evidence.output)
     signatures = catalogue.load()
     attempts = {one.name.removeprefix("attempt-"): folder.load_report(one) for one in path.glob("attempt-*")}
     earlier = {int(number): told for number, told in attempts.items() if number.isdecimal() and told}
@@ -96,16 +96,23 @@ def read(path: Path, is_redacted: bool) -> Dossier:
     return redaction.redact(dossier, hosts, identity.accounts(path), identity.scrub)
 
 
-def _evidence(path: Path, timelines: list[Timeline]) -> Evidence:
+def _load(path: Path) -> tuple[Evidence, list[Timeline]]:
     from trainmedic.evidence import Evidence, folder
+    from trainmedic.viewing import viewer
 
-    if not os.path.exists(path / folder.EVIDENCE):
-        if timelines:  # several supervisors write no evidence until their first warning
-            return Evidence(host=timelines[0].host, started_at=min(one.started_at for one in timelines))
-        if runs := [file.parent for file in sorted(path.glob(f"*/{folder.EVIDENCE}"), key=os.path.getmtime)]:
-            raise CommandError(f"{path} holds run folders; name one, such as the latest: {shlex.quote(str(runs[-1]))}")
+    if not viewer.is_run(path) and (latest := viewer.latest_run(path)):
+        raise CommandError(f"{path} holds run folders; name one, such as the latest: {shlex.quote(str(latest))}")
+    is_meeting = viewer.is_run(path) and not os.path.exists(path / folder.EVIDENCE)  # supervisors with no warning yet
     try:
-        return folder.load(path)
+        evidence = Evidence() if is_meeting else folder.load(path)
+        is_open = evidence.exit_status is None and not (evidence.stop or os.path.exists(path / folder.REPORT))
+        if is_open:
+            with viewer.Viewer(path) as asking:  # a running job writes its timeline only when it is asked
+                asking.wait_for_answers()
+        timelines = folder.load_timelines(path)
+        if is_meeting and timelines:
+            return Evidence(host=timelines[0].host, started_at=min(one.started_at for one in timelines)), timelines
+        return folder.load(path) if is_open or is_meeting else evidence, timelines
     except folder.FolderError as error:
         raise CommandError(str(error)) from None
 
@@ -122,13 +129,12 @@ def _delay_s(evidence: Evidence, timeline: Timeline) -> float:
 
 def _refuse_a_runs_own(target: Path) -> None:
     from trainmedic.evidence import folder
+    from trainmedic.viewing.viewer import is_run
 
     real = Path(os.path.realpath(target))
     for place in (real, *real.parents):
-        names = (folder.EVIDENCE, folder.REPORT) if place is real else (folder.TIMELINES, "nodes")
-        if place.name in names and any(
-            os.path.exists(place.parent / one) for one in (folder.EVIDENCE, folder.TIMELINES)
-        ):
+        names = (folder.EVIDENCE, folder.REPORT) if place is real else (folder.TIMELINES, folder.PANELS, "nodes")
+        if place.name in names and is_run(place.parent):
             raise CommandError(f"{target} is among a run's own files; give -o another name")
 
 

@@ -130,11 +130,19 @@ def _code(text: str) -> str:
     return f"{fence} {text} {fence}" if "`" in text else f"{fence}{text}{fence}"
 
 
+def _in_sentence(run: str) -> str:
+    """As code, but for the comma or full stop after it."""
+    if run in (",", "."):
+        return run
+    return _code(run[:-1]) + run[-1] if run[-1] in ",." else _code(run)
+
+
 def _prose(text: str, has_code: bool = False) -> str:
     """`has_code`: its backticks are ours, and mark code."""
-    text = phrases.clip(text, MAX_TEXT_CHARS)
-    pieces = phrases.quoted(text) if has_code else [(text, False)]
-    words = [(word, is_code or not _PLAIN.fullmatch(word)) for piece, is_code in pieces for word in piece.split()]
+    found = re.findall(
+        r"`([^`]+)`([,.]?)(?!\S)|(\S+)" if has_code else r"()()(\S+)", phrases.clip(text, MAX_TEXT_CHARS)
+    )
+    words = [(code + mark + word, bool(code) or not _PLAIN.fullmatch(word)) for code, mark, word in found]
     runs = ((is_code, " ".join(word for word, _ in run)) for is_code, run in groupby(words, key=lambda one: one[1]))
-    prose = " ".join(_code(run) if is_code else run for is_code, run in runs)
+    prose = " ".join(_in_sentence(run) if is_code else run for is_code, run in runs)
     return re.sub(r"^(\d+)([.)])", r"\1\\\2", prose)  # or it would begin a list

@@ -38,12 +38,15 @@ HOST_PLACES = tuple(
         r"^ +host +: <HOST>",  # torchrun's summary
         r"(?<![\w.-])<HOST>:\d+:\d+ \[\d+\] ",  # NCCL
         r"\b(?:JOB|STEP) [\d.]+ ON <HOST>",
+        r"\b(?P<name>ip(?:-\d{1,3}){4})\b",  # AWS
         r"\bsrun: error: <HOST>: task",
         r"(?:\bconnect to|\bconnected to|\bhost=) ?[(\['\"]+(?:::ffff:)?<HOST>",
         r"(?<![\w.-])(?!self\.|torch\.)(?P<name>(?:[a-z0-9][a-z0-9-]*\.){2,}"
         r"(?:com|org|edu|gov|net|internal|local|lan|cluster|corp|de|uk|fr|ch|cn|jp|ca))(?![\w(-]|\.\w)",
     )
 )
+DOTTED = re.compile(r"(?<![\w.-])[\w-]+(?:\.[a-z][\w-]*)+\.(?!log|out|err|txt|json|csv|py|pt|gz)[a-z]+(?![\w-]|\.\w)")
+"""A name with a domain, and not that of a file."""
 HOSTS_IN_HISTORY = re.compile(r"\bhost (?:\(([^)]*)\)|(.+?)(?=, [^\s,]+ \S| and |\.$))")
 PUBLIC_HOST = re.compile(
     r"localhost(?:\.localdomain)?|(?:[\w-]+\.)*"

@@ -12,6 +12,8 @@ def title(dossier: Dossier) -> str:
     """As on screen: Deadlock (proven) at step 7."""
     if is_undecided(dossier):
         return "No verdict yet"
+    if dossier.verdict.cause == "none":
+        return "Healthy"
     return terminal.render(dossier.verdict, terminal.Style()).split(": ")[1]
 
 
@@ -45,7 +47,7 @@ def clip(text: str, most: int) -> str:
 
 def short_path(file: str) -> str:
     """A library's file from its package on."""
-    return re.sub(r".*/(?:(?:site|dist)-packages/|lib(?:64)?/(?=python\d\.\d+t?/(?!.*-packages/)))", "", file)
+    return re.sub(r"^.*/(?:(?:site|dist)-packages/|lib(?:64)?/(?=python\d\.\d+t?/(?!.*-packages/)))", "", file)
 
 
 def place(location: Location) -> str:

@@ -33,10 +33,11 @@ def redact(dossier: Dossier, hosts: Iterable[str], homes: Mapping[str, str], scr
     _rewritten(dossier, lambda text: texts.setdefault(text) or text)
     everything = "\n".join(texts)
     hosts = [*hosts, *(one.host for one in dossier.verdict.culprits), *_hosts_in(everything, dossier)]
+    hosts += _long_forms(hosts, everything)
     users = [*homes, *_found((names.HOME, names.OWN_FOLDER, names.ASSIGNED_USER), everything)]
     versions = {fact.value for fact in (*dossier.packages, *dossier.environment)}
     versions.update(word for listed in _VERSION.findall(everything) for word in re.findall(r"[\d.]+\d", listed))
-    mask = _Mask(hosts, users, homes.values(), versions)
+    mask = _Mask(hosts, users, homes, versions)
 
     clean: Dossier = _rewritten(dossier, lambda text: mask.apply(scrub(text)))
     # Under these labels even an ordinary word is a host.
@@ -72,6 +73,12 @@ def _hosts_in(text: str, dossier: Dossier) -> list[str]:
     return [*earlier, *_found(names.HOST_PLACES, text)]
 
 
+def _long_forms(hosts: Iterable[str], text: str) -> list[str]:
+    """A host that knows itself as zeus may be zeus.lab.uni.example to a launcher."""
+    short = {host.lower() for host in hosts if not names.is_ordinary(host)}
+    return [name for name in names.DOTTED.findall(text) if name.partition(".")[0].lower() in short]
+
+
 def _any_of(patterns: Iterable[str]) -> str:
     return f"(?i:{'|'.join(sorted(set(patterns), key=lambda one: (-len(one), one))) or _NEVER})"
 
@@ -91,7 +98,9 @@ def _address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 class _Mask:
-    def __init__(self, hosts: Iterable[str], users: Iterable[str], homes: Iterable[str], versions: set[str]) -> None:
+    def __init__(
+        self, hosts: Iterable[str], users: Iterable[str], homes: Mapping[str, str], versions: set[str]
+    ) -> None:
         self._numbers: dict[str, dict[str, int]] = {}
         self._versions = versions
         private = [one.lower() for one in hosts if one and not names.PUBLIC_HOST.fullmatch(one) and not _address(one)]
@@ -103,10 +112,11 @@ class _Mask:
         plain_host = _any_of(re.escape(one) for one in short if names.is_ordinary(one))
         plain_user = _any_of(re.escape(one) for one in users if names.is_ordinary(one))
         host = _any_of(_with_siblings(one) for one in short if not names.is_ordinary(one))
+        account = _any_of(re.escape(one) for one in homes if one != "root")
         domain = _any_of(map(re.escape, domains))
         full = _any_of(re.escape(one) for one in private if "." in one)
         home = _any_of(
-            re.escape(one.rstrip("/")) for one in (*homes, "/root") if one.startswith("/") and one.strip("/")
+            re.escape(one.rstrip("/")) for one in (*homes.values(), "/root") if one.startswith("/") and one.strip("/")
         )
         self._pattern = re.compile(
             "|".join(
@@ -124,6 +134,7 @@ class _Mask:
                     rf"|(?<![\w.-]){names.USER}(?=@(?:{host}|{plain_host}|{_IP}){_END}))",
                     rf"(?P<to_user>{names.BEFORE_USER}|/scratch\w?/|/nobackup/|/pytest-of-|/torchinductor_)"
                     rf"(?P<plain_user>{plain_user})(?![\w-])",
+                    rf"(?P<folder>(?<=/){account}(?![\w-]|\.\w))",
                     rf"(?P<domain>{_START}{domain}{_END})",
                 )
             )
@@ -154,6 +165,8 @@ class _Mask:
                 return self._host(text)
             case "plain_host":
                 return found["to_host"] + self._host(found["plain_host"])
+            case "folder":
+                return self._placeholder("user", text)
             case "plain_user":
                 return found["to_user"] + self._placeholder("user", found["plain_user"])
             case kind:

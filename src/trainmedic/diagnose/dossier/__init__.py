@@ -1,6 +1,5 @@
 """Arranges a run for a report to share: ranks that are alike become one, and those at fault come first."""
 
-import re
 import shlex
 from collections.abc import Mapping, Sequence
 
@@ -13,7 +12,6 @@ from trainmedic.evidence.timeline import Timeline
 
 MAX_STACKS, MAX_ATTEMPTS, MAX_OUTPUT_LINES = 24, 20, 200
 _SURELY_WHOLE_CHARS = 12_000
-_COLOUR_OR_CURSOR = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 
 
 def assemble(
@@ -53,6 +51,6 @@ def assemble(
 
 def _as_on_screen(output: str) -> str:
     """A progress bar keeps its last state. A first line that may be cut goes: half a secret is not known as one."""
-    lines = [line.rstrip("\r").rpartition("\r")[2] for line in _COLOUR_OR_CURSOR.sub("", output).rstrip().split("\n")]
+    lines = [line.rstrip("\r").rpartition("\r")[2] for line in output.rstrip().split("\n")]
     may_be_cut = len(output) > _SURELY_WHOLE_CHARS and len(lines) > 1
     return "\n".join(lines[may_be_cut:][-MAX_OUTPUT_LINES:])

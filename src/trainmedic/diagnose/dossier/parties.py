@@ -63,19 +63,11 @@ def _groups(subject: Subject, board: Board) -> list[tuple[str, list[Seat]]]:
 
 
 def _exactly(seat: Seat) -> str:
-    if seat.wait and seat.wait.operations:
-        return f"waits in {picture.operation_name(seat, seat.wait.operations[0], with_size=True)}"
-    return _roughly(seat)
+    return picture.doing(seat, with_size=True) if seat.sample or seat.is_gone else "was not sampled"
 
 
 def _roughly(seat: Seat) -> str:
-    if seat.wait:
-        return f"waits in {seat.wait.operations[0].kind if seat.wait.operations else seat.wait.call}"
-    if seat.sample is None and not seat.is_gone:
-        return "was not sampled"
-    if seat.sample and seat.has_left and seat.process.membership and not code.is_exiting(seat.stack):
-        return "has left the process group"
-    return picture.activity(seat.process, seat.sample)
+    return f"waits in {seat.wait.operations[0].kind}" if seat.wait and seat.wait.operations else _exactly(seat)
 
 
 def _party(subject: Subject, seats: list[Seat], doing: str) -> Party:

@@ -33,7 +33,7 @@ def of(subject: Subject) -> list[Plot]:
         _Source(
             f"pid {track.pid}" if track.rank is None else f"rank {track.rank}",
             offset_s,
-            [point for point in track.points if point.doing != "ended"],
+            [point for point in track.points if point.resident_bytes],
             track.rank in subject.ranks_at_fault,
         )
         for offset_s, track in tracks

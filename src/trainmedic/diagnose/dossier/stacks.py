@@ -20,7 +20,10 @@ class _Sighting(NamedTuple):
 
 def grouped(subject: Subject) -> list[StackGroup]:
     alike: dict[Hashable, list[_Sighting]] = {}
-    for one in (*_failed(subject), *_skipped(subject), *_live(subject)):
+    failed = list(_failed(subject))
+    told = {(one.process.pid, one.stack) for one in failed}
+    live = (one for one in _live(subject) if (one.process.pid, one.stack) not in told)
+    for one in (*failed, *_skipped(subject), *live):
         if one.stack or one.native or one.message:
             alike.setdefault((subject.is_at_fault(one.process), one.what, one.stack, one.native), []).append(one)
     groups = [_group(subject, sightings) for sightings in alike.values()]
@@ -67,7 +70,7 @@ def _failed(subject: Subject) -> Iterator[_Sighting]:
     for failure in subject.failures:
         process, is_minor = failure.process, _is_bystander(subject, failure.process)
         for depth, error in enumerate(failure.error.chain() if failure.error else ()):
-            what = f"{'had before that ' * bool(depth)}raised {error.name}"
+            what = f"raised {error.name}{', which led to the above' * bool(depth)}"
             yield _Sighting(process, what, error.stack, error.text, is_minor=is_minor)
         if failure.kind == "crash" and (crash := process.crash):
             what = f"crashed with {words.signal_name(crash.signal)}" if crash.signal else "crashed"

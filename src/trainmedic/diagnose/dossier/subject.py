@@ -23,6 +23,7 @@ class Subject:
         self.ranks_at_fault = {one.rank for one in verdict.culprits if one.rank is not None}
         self._blamed = {(one.host, one.pid) for one in verdict.culprits}
         found = [] if verdict.cause == "none" else failures.of_job(case, evidence.stop.time if evidence.stop else NEVER)
+        found += [one.symptom for one in found if one.symptom]  # the error that the user saw
         self.failures = sorted(found, key=lambda failure: failure.time)
 
     def is_at_fault(self, process: Process) -> bool:

@@ -61,7 +61,7 @@ def _branch(subject: Subject, depth: int, group: list[Process]) -> Branch:
 def _fate(process: Process) -> str:
     ending = process.ending
     if ending is None:
-        return "no end recorded"
+        return ""
     if ending.by_trainmedic:
         return "ended by trainmedic"
     if ending.status is None:
