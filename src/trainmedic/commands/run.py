@@ -1,6 +1,7 @@
 """trainmedic run"""
 
 import argparse
+import gc
 import os
 import sys
 import time
@@ -131,8 +132,12 @@ def new_folder() -> Path:
 def watch(options: Options) -> int:
     if sys.platform != "linux":
         raise CommandError("watching a job needs Linux", CANNOT_START)
+    # Modules are no garbage. Not looking through them speeds up the start and the exit, and the keeper shares them.
+    gc.disable()
     from trainmedic.supervise import launch
 
+    gc.freeze()
+    gc.enable()
     try:
         return launch.run(options)
     except launch.StartError as error:
