@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 # The jobs under test spend much of their time waiting, so three at once suit even two cores.
 PYTEST := $(BIN)/pytest -n 3 --dist worksteal
-BENCHMARKS := drills restarts guard scale inspection logs doctor
+BENCHMARKS := overhead footprint drills soak restarts guard scale inspection logs doctor
 CLUSTER_PACKAGES := slurm-wlm munge iproute2 openmpi-bin
 
 .PHONY: demo test test-drills test-cluster test-cuda-files lint pythons cluster-packages cuda-files bench

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from trainmedic import report
 from trainmedic.evidence import Report
 from trainmedic.evidence.environment import Examination
 
@@ -13,7 +14,7 @@ SCHEMA = Path(__file__).with_name("report.schema.json")
 
 def to_json(result: Report | Examination) -> str:
     """What the command prints with --json."""
-    return msgspec.json.format(msgspec.json.encode(result), indent=2).decode() + "\n"
+    return report.to_json(result).decode()
 
 
 def report_schema() -> dict[str, Any]:

@@ -38,8 +38,7 @@ def _execute(parsed: argparse.Namespace) -> int:
 
 
 def _compare(parsed: argparse.Namespace) -> int:
-    import msgspec
-
+    from trainmedic import report
     from trainmedic.doctor import DoctorError, diff
     from trainmedic.report.terminal import Style
 
@@ -50,7 +49,7 @@ def _compare(parsed: argparse.Namespace) -> int:
     except DoctorError as error:
         raise CommandError(str(error)) from None
     if parsed.json:
-        output.write(msgspec.json.format(msgspec.json.encode(difference), indent=2) + b"\n")
+        output.write(report.to_json(difference))
     else:
         output.write(diff.render(difference, Style.of(1)))
     return 0

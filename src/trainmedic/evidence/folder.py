@@ -93,7 +93,7 @@ def load(path: Path) -> Evidence:
 def load_report(path: Path) -> Report | None:
     """As the run wrote it. None if it has not, or the file is damaged."""
     with contextlib.suppress(OSError, ValueError, RecursionError, msgspec.DecodeError):
-        if (path / REPORT).stat().st_size <= MAX_EVIDENCE_BYTES:
+        if (path / REPORT).is_file() and (path / REPORT).stat().st_size <= MAX_EVIDENCE_BYTES:
             return msgspec.json.decode((path / REPORT).read_bytes().removeprefix(_BOM), type=Report)
     return None
 

@@ -3,8 +3,7 @@
 import textwrap
 from typing import Any
 
-import msgspec
-
+from trainmedic import report
 from trainmedic.diagnose import words
 from trainmedic.history import wording
 from trainmedic.history.cases import Case
@@ -24,7 +23,7 @@ def to_json(failures: list[Series], survey: Survey) -> bytes:
         "unfinished": survey.unfinished,
         "not_read": list(map(plain, survey.problems)),
     }
-    return msgspec.json.format(msgspec.json.encode(answer), indent=2) + b"\n"
+    return report.to_json(answer)
 
 
 def _failure(series: Series) -> dict[str, Any]:

@@ -2,8 +2,6 @@
 
 import msgspec
 
-from trainmedic.evidence import Report
 
-
-def to_json(report: Report) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(report), indent=2) + b"\n"
+def to_json(record: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(record), indent=2) + b"\n"
