@@ -31,7 +31,9 @@ class Watched:
     def __init__(self, folder, *arguments, variables=None):
         self._folder = Path(folder)
         command = ["trainmedic", "run", "--", sys.executable, str(JOBS / "steps.py"), *map(str, arguments)]
-        self.process = subprocess.Popen(command, cwd=folder, env=os.environ | (variables or {}))
+        self.process = subprocess.Popen(
+            command, cwd=folder, env=os.environ | (variables or {}), stderr=subprocess.DEVNULL
+        )
 
     def wait_for_step(self, least):
         while self.process.poll() is None:
@@ -65,14 +67,21 @@ def megabytes(pids, field):
 
 def wide(folder):
     nvml = Nvml(Path(folder, "nvml"), count=8)
-    with contextlib.closing(Watched(folder, 8, 10**6, 0.1, 9, variables=nvml.variables)) as run:
+    for step_s in (0.1, 1):
+        Path(folder, "step").unlink(missing_ok=True)
+        _wide(folder, step_s, nvml.variables)
+
+
+def _wide(folder, step_s, variables):
+    with contextlib.closing(Watched(folder, 8, 10**6, step_s, 9, variables=variables)) as run:
         run.wait_for_step(0)
         time.sleep(SETTLE_S)
         began, before = time.monotonic(), cpu_s(run.processes()[0])
         time.sleep(MEASURE_S)
         own, job = run.processes()
         share = (cpu_s(own) - before) / (time.monotonic() - began)
-        print(f"8 ranks, {len(job)} processes, watched by {len(own)}: {share:.2%} of a core (target 1%), ", end="")
+        print(f"{len(job)} processes with steps of {step_s} s, watched by {len(own)}: ", end="")
+        print(f"{share:.2%} of a core (target 1%), ", end="")
         print(f"{megabytes(own, 'Pss'):.0f} MB (target 80), {megabytes(own, 'Rss'):.0f} MB resident", flush=True)
 
 

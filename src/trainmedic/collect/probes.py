@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import select
 import socket
 import struct
 import time
@@ -64,18 +65,33 @@ class Probes:
         self._links: dict[int, _Link] = {}
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(listener, self._accept)
+        self._poller = select.epoll()  # of all links, so that they can be ignored at one stroke
+        self._by_descriptor: dict[int, _Link] = {}
+        self._is_attending = False
+        self._askers = 0
+        self._attend()
+
+    async def rest(self, seconds: float) -> None:
+        """Sleep, and then file what has come. Waking for each report of each rank would double our use of the CPU."""
+        if not self._askers:
+            self._look_away()
+        try:
+            await asyncio.sleep(seconds)
+        finally:
+            self._attend()
 
     def drain(self) -> None:
         """File all that has been sent so far."""
         self._accept()
-        for link in list(self._links.values()):
-            self._read(link)
+        self._read_ready()
 
     def close(self) -> None:
         self._loop.remove_reader(self._listener)
         self._listener.close()
         for link in list(self._links.values()):
             self._drop(link)
+        self._look_away()
+        self._poller.close()
 
     def is_listening(self, pid: int) -> bool:
         return pid in self._links and self._links[pid].listening
@@ -88,11 +104,19 @@ class Probes:
                 self._send(link, "pulse")
 
     def glance(self, pid: int) -> asyncio.Future[messages.Answer | None] | None:
-        """Ask what the main thread is doing, unless the probe has yet to answer something else."""
-        is_free = self.is_listening(pid) and not self._links[pid].awaited
+        """Ask what the main thread is doing, unless the probe is behind with more than a pulse."""
+        is_free = self.is_listening(pid) and len(self._links[pid].awaited) <= 1
         return self._send(self._links[pid], "glance") if is_free else None
 
     async def ask(self, pid: int, question: str, deadline_s: float) -> messages.Answer | None:
+        self._askers += 1
+        try:
+            self._attend()
+            return await self._ask(pid, question, deadline_s)
+        finally:
+            self._askers -= 1
+
+    async def _ask(self, pid: int, question: str, deadline_s: float) -> messages.Answer | None:
         if not self.is_listening(pid):
             return None
         link = self._links[pid]
@@ -105,6 +129,22 @@ class Probes:
         answer = self._send(link, question)
         await asyncio.wait([answer], timeout=deadline_s)
         return answer.result() if answer.done() else None
+
+    def _attend(self) -> None:
+        if not (self._is_attending or self._poller.closed):
+            self._is_attending = True
+            self._loop.add_reader(self._poller, self._read_ready)
+            self._read_ready()
+
+    def _look_away(self) -> None:
+        if self._is_attending:
+            self._is_attending = False
+            self._loop.remove_reader(self._poller)
+
+    def _read_ready(self) -> None:
+        for fd, _ in self._poller.poll(0, len(self._links)) if self._links else ():
+            if link := self._by_descriptor.get(fd):
+                self._read(link)
 
     def _send(self, link: _Link, question: str) -> asyncio.Future[messages.Answer | None]:
         link.asked += 1
@@ -122,15 +162,16 @@ class Probes:
             if earlier := self._links.get(pid):  # the process has run another program
                 self._read(earlier)
                 self._drop(earlier)
-            link = self._links[pid] = _Link(connection, pid, process)
-            self._loop.add_reader(connection, self._read, link)
+            link = self._links[pid] = self._by_descriptor[connection.fileno()] = _Link(connection, pid, process)
+            self._poller.register(connection, select.EPOLLIN)
             self._read(link)
 
     def _drop(self, link: _Link) -> None:
         if self._links.get(link.pid) is link:
             del self._links[link.pid]
             self.echo_fds.pop(link.pid, None)
-            self._loop.remove_reader(link.socket)
+            del self._by_descriptor[link.socket.fileno()]
+            self._poller.unregister(link.socket)
             link.socket.close()
             for answer in link.awaited.values():
                 answer.set_result(None)

@@ -8,13 +8,14 @@ from collections.abc import Callable, Collection
 from msgspec.structs import replace
 
 from trainmedic.collect import gpus
-from trainmedic.collect.deadline import within
+from trainmedic.collect.deadline import until, within
 from trainmedic.evidence.environment import Driver, Environment, Gpu, GpuEvent, Spin
 
 FULL_LOAD_PERCENT, IDLE_POWER_SHARE = 95, 0.4
 SAME_SPIN_S = 10.0
 KEPT_EVENTS = 64
 LOOK_EVERY_S, LOOK_DEADLINE_S = 2.0, 6.0
+RAREST_LOOK_S = 6.0
 
 
 class Telemetry:
@@ -25,11 +26,12 @@ class Telemetry:
         self._sampler: gpus.Sampler | None = None
         self._looking: asyncio.Task[None] | None = None
 
-    async def follow(self) -> None:
+    async def follow(self, is_wanted: Callable[[], bool]) -> None:
         """Cancelling it does not cancel a look: NVML reports each event only once."""
         await asyncio.shield(self._start())
         while self._sampler:
             await asyncio.sleep(LOOK_EVERY_S)
+            await until(is_wanted, RAREST_LOOK_S - LOOK_EVERY_S - 0.1, poll_s=LOOK_EVERY_S)
             self._looking = asyncio.create_task(self._look(self._sampler, LOOK_DEADLINE_S))
             await asyncio.shield(self._looking)
 

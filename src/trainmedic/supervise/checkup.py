@@ -43,9 +43,14 @@ class Checkup:
         self._told: set[str] = set()
         job.probes.on_libraries = lambda process, paths: self._mappings.add(process.pid, paths)
 
-    async def follow(self) -> None:
-        """Runs beside the job until it is cancelled."""
-        await asyncio.gather(*map(self._contained, (self._telemetry.follow, self._follow_processes, self._follow_up)))
+    async def follow(self, is_viewed: Callable[[], bool]) -> None:
+        """Runs beside the job until it is cancelled. The GPUs of a job that trains unobserved are read less often."""
+        follow_gpus = functools.partial(self._telemetry.follow, lambda: is_viewed() or self._job.evidence.is_stalled)
+        await asyncio.gather(*map(self._contained, (follow_gpus, self._follow_processes, self._follow_up)))
+
+    @property
+    def _tick_s(self) -> float:
+        return min(TICK_S + (time.monotonic() - self._job.evidence.started) / 15, SLOWEST_TICK_S)
 
     async def note_libraries(self, process: Process) -> None:
         """Of a process that is held in its crash."""
@@ -66,7 +71,7 @@ class Checkup:
     async def _follow_processes(self) -> None:
         """Libraries are loaded early, as a rule. The probe reports the rest as its process ends."""
         while True:
-            await asyncio.sleep(min(TICK_S + (time.monotonic() - self._job.evidence.started) / 60, SLOWEST_TICK_S))
+            await asyncio.sleep(self._tick_s)
             mains = self._job.case().roster.mains
             await self._note_processes(mains)
             if settled := [main for main in mains if main.torch or time.monotonic() - main.started > SETTLED_S]:
@@ -101,7 +106,7 @@ class Checkup:
                 if self._uses_cuda() and (result := await self._check_mapped(IN_BACKGROUND_S, is_low_priority=True)):
                     self._tell_errors(result)
                     pause_s = min(2 * pause_s, MAX_PAUSE_S)
-                pause_s = max(pause_s, min((time.monotonic() - self._job.evidence.started) / 60, SLOWEST_TICK_S))
+                pause_s = max(pause_s, self._tick_s)
 
     def _uses_cuda(self) -> bool:
         names = (os.path.basename(path) for path in self._environment.paths)

@@ -42,6 +42,10 @@ class Chronicle:
         self._straggler_warnings = 0
         self._memory_is_news_from = 0.0
 
+    @property
+    def is_viewed(self) -> bool:
+        return self._showcase.viewed_for > 0
+
     def begin(self) -> None:
         parts = (self._observe, self._showcase.serve, *([self._share] if self._options.placement else ()))
         self._tasks = [asyncio.create_task(self._contained(part)) for part in parts]
@@ -64,9 +68,11 @@ class Chronicle:
         await asyncio.gather(self._showcase.put_timeline(), self._showcase.put_panel())
 
     async def _observe(self) -> None:
+        looked = time.monotonic()
         for number in itertools.count(1):
             # At an even pace, it would always find a job with steps of one second at the same place.
-            await asyncio.sleep(GLANCE_EVERY_S * random.uniform(0.7, 1.3))
+            await asyncio.sleep(looked + GLANCE_EVERY_S * random.uniform(0.7, 1.3) - time.monotonic())
+            looked = time.monotonic()
             await self._glancer.look(self._watch.pace.case.roster)
             if self._is_running:
                 self._check_memory()

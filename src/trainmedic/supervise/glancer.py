@@ -13,7 +13,7 @@ from trainmedic.evidence.timeline import GpuPoint, GpuTrack, MemoryPoint, RankPo
 from trainmedic.supervise.gait import STARTING, Gait, extend
 from trainmedic.supervise.job import Job
 
-ANSWER_DEADLINE_S = 0.3
+ANSWER_DEADLINE_S = 0.6  # answers are read at the watch's next tick
 IMPORTS_S = 60.0
 KEPT_ENDED_TRACKS = 32
 
@@ -36,9 +36,9 @@ class Glancer:
         stats = {main.pid: procfs.stat(main.pid) for main in live}
         wchans = {pid: procfs.wchan(pid) for pid, stat in stats.items() if stat and stat.state == "S"}
         asked = {pid: self._job.probes.glance(pid) for pid in stats if self._asks_probes}
+        time_s = self.elapsed_s
         if pending := list(filter(None, asked.values())):
             await asyncio.wait(pending, timeout=ANSWER_DEADLINE_S)
-        time_s = self.elapsed_s
         for main in live:
             if stat := stats[main.pid]:
                 future = asked.get(main.pid)

@@ -52,6 +52,7 @@ class Job:
             self.crashes.close()
 
     async def snapshot(self, read_silent: Collection[Process] = ()) -> Snapshot:
+        self.probes.drain()
         mains = {process.pid for process in self.case().roster.mains}
         return await snapshots.take(self.tree, self.probes, mains, [process.pid for process in read_silent])
 

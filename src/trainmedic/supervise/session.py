@@ -99,7 +99,8 @@ class Session:
         self._spawn(self._member.attend() if self._member else self._job.archive.save(self._evidence))
 
     async def _see_through(self) -> int:
-        self._watchers = [self._spawn(self._watch.run()), self._spawn(self._checkup.follow())]
+        checkup = self._checkup.follow(lambda: self._chronicle.is_viewed)
+        self._watchers = [self._spawn(self._watch.run()), self._spawn(checkup)]
         ended = self._spawn(self._wait_for_end())
         outcomes: list[asyncio.Future[Any]] = [ended, self._stop_reason]
         await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)

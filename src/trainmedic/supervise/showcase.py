@@ -25,6 +25,7 @@ DISK_DEADLINE_S = 1.0
 
 class Showcase:
     def __init__(self, options: Options, token: str, timeline: Timeline, make_panel: Callable[[], Panel]) -> None:
+        self.viewed_for = 0  # how many more looks
         self._run = options.folder
         self._name = re.sub(r"[^\w-]+", "-", f"{timeline.host[:64]}-{token[:8]}", flags=re.ASCII)
         self._every_s = max(KNOCK_EVERY_S, options.supervisors / KNOCK_LOOKS_PER_S)
@@ -36,15 +37,15 @@ class Showcase:
 
     async def serve(self) -> None:
         """Until it is cancelled."""
-        known, looks_left, timeline_is_due = b"", 0, 0.0
+        known, timeline_is_due = b"", 0.0
         while True:
             await asyncio.sleep(self._every_s)
             knock = await within(FOR_EVER, functools.partial(window.last_knock, self._run))
-            known, looks_left = knock, VIEWED_LOOKS if knock and knock != known else max(looks_left - 1, 0)
-            if looks_left and time.monotonic() >= timeline_is_due:
+            known, self.viewed_for = knock, VIEWED_LOOKS if knock and knock != known else max(self.viewed_for - 1, 0)
+            if self.viewed_for and time.monotonic() >= timeline_is_due:
                 timeline_is_due = time.monotonic() + TIMELINE_EVERY_S
                 await self.put_timeline(FOR_EVER)
-            if looks_left:
+            if self.viewed_for:
                 await self.put_panel(FOR_EVER)
 
     async def put_timeline(self, deadline_s: float = DISK_DEADLINE_S) -> None:

@@ -47,7 +47,7 @@ class Watch:
     async def run(self) -> None:
         """Until it is cancelled."""
         while True:
-            await asyncio.sleep(TICK_S)
+            await self._job.probes.rest(TICK_S)
             if order := self._order:
                 self._order = None
                 await self._end_ranks(order)
