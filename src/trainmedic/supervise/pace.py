@@ -31,7 +31,8 @@ class Pace:
     async def tick(self) -> float | None:
         """Advance the clock. If the job has moved, return for how long it had not."""
         now = time.monotonic()
-        every_s = self._scan_every_s * (RARER_WHILE_TRAINING if self.has_news and self.sees_steps else 1)
+        is_training = self.sees_steps and (self.has_news or self.clock.stalled_s < self.clock.usual_gap_s)
+        every_s = self._scan_every_s * (RARER_WHILE_TRAINING if is_training else 1)
         was_active = now >= self._scanned + every_s and await self._scan()
         if not self.is_paused:
             self.clock.tick(now - self._last_tick)
