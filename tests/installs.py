@@ -1,7 +1,8 @@
 """The toolkits, frameworks and sandboxes that the `cluster` tests run. Run it to install them into .tools/.
 
-    installs.py             all of them
+    installs.py             all that the tests need
     installs.py toolkits    only these
+    installs.py nvrx        NVIDIA's ft_launcher, which only benchmarks/drills.py runs
 
 Each goes into a folder of its own and is installed again only when its recipe here changes. None holds trainmedic,
 so the tests also show that a job may live in another environment.
@@ -26,12 +27,20 @@ VIRTUALENVS = {
         "--no-deps espnet==202511 torchaudio==2.11.0",
     ],
     "frameworks": ["tensorflow-cpu jax"],
+    "nvrx": [
+        f"{TORCH} numpy defusedxml grpcio httpx nvidia-ml-py packaging protobuf psutil pydantic pyyaml",
+        # The launcher is pure Python. The wheel needs glibc 2.39 and Python 3.12 for two modules that it never loads.
+        "--no-deps --only-binary=:all: --platform=manylinux_2_39_x86_64 --python-version=3.12 --target={packages} "
+        "nvidia-resiliency-ext==0.7.1",
+    ],
 }
+ONLY_ON_REQUEST = {"nvrx"}
 # Only what the jobs import is compiled, and now, as the tests may run with PYTHONDONTWRITEBYTECODE.
 IMPORTS = {
     "toolkits": "torch._dynamo, torch.distributed.run, lightning, accelerate, espnet2.tasks.abs_task, "
     "returnn.__main__, returnn.torch.engine, returnn.datasets.multi_proc",
     "frameworks": "tensorflow, keras, jax.experimental",
+    "nvrx": "torch._dynamo, nvidia_resiliency_ext.fault_tolerance.launcher",
 }
 PROGRAMS = {"sandboxes": ["apptainer", "bubblewrap"]}
 
@@ -64,8 +73,10 @@ def install(name):
         )
     else:
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        packages = next(folder.glob("lib/*/site-packages"))
         for line in VIRTUALENVS[name]:
-            subprocess.run([folder / "bin/pip", "install", "--quiet", "--no-compile", *line.split()], check=True)
+            words = [word.format(packages=packages) for word in line.split()]
+            subprocess.run([folder / "bin/pip", "install", "--quiet", "--no-compile", *words], check=True)
         for library in folder.glob("lib/*/site-packages/torchaudio/lib/*.so"):
             library.unlink()  # They need CUDA, and ESPnet only imports the package.
         subprocess.run([folder / "bin/python", "-E", "-c", f"import {IMPORTS[name]}"], check=True)
@@ -73,7 +84,7 @@ def install(name):
 
 
 if __name__ == "__main__":
-    names = sys.argv[1:] or [*VIRTUALENVS, *PROGRAMS]
+    names = sys.argv[1:] or [name for name in [*VIRTUALENVS, *PROGRAMS] if name not in ONLY_ON_REQUEST]
     if unknown := set(names) - {*VIRTUALENVS, *PROGRAMS}:
         sys.exit(f"cannot install {', '.join(unknown)}; choose from {', '.join([*VIRTUALENVS, *PROGRAMS])}")
     with ThreadPoolExecutor() as pool:
