@@ -1,0 +1,93 @@
+"""Runs one plan, and judges whether trainmedic left the job alone."""
+
+import json
+import re
+import time
+from dataclasses import dataclass
+
+from trainmedic.evidence.folder import load
+
+from .disturbances import DISTURBANCES
+from .plans import Plan
+from .stage import Mishap, Stage
+
+LAST_EXITS_S = 30  # the keeper, and helpers of multiprocessing, end just after their parents
+ROUTINE = ("watching", "the job ended with status 0")
+
+
+@dataclass(frozen=True)
+class Result:
+    plan: Plan
+    harms: list[str]  # the job was stopped or blamed, or did not finish
+    mishaps: list[str]  # the run was not the test that it was meant to be
+    warnings: list[str]
+    was_sampled: bool  # trainmedic took the job for stalled at least once, and took a snapshot
+
+    @property
+    def faults(self):
+        return self.harms + self.mishaps
+
+
+def run(plan, folder, options=()):
+    stage, mishaps = Stage(plan, folder, options), []
+    try:
+        try:
+            _disturb(stage, plan.disturbance)
+        except Mishap as mishap:
+            mishaps.append(str(mishap))
+        (folder / "release").touch()
+        harms = list(_harms(stage, plan))
+        return Result(plan, harms, [*mishaps, *_missed_pauses(stage, plan)], _warnings(stage), _was_sampled(stage))
+    finally:
+        stage.close()
+
+
+def _disturb(stage, disturbance):
+    if disturbance:
+        stage.wait_for(lambda: stage.journal("cue"), "the job's cue")
+        time.sleep(disturbance.lead_s)
+        DISTURBANCES[disturbance.kind](stage, disturbance)
+        time.sleep(disturbance.lead_s)
+
+
+def _harms(stage, plan):
+    try:
+        stage.wait_for(lambda: stage.is_over, "the end")
+    except Mishap as mishap:
+        yield str(mishap)
+        return
+    if any(statuses := [run.status for run in stage.runs]):
+        yield f"exit {statuses}"
+    try:
+        report = json.loads((stage.folder / "report.json").read_text())
+    except (OSError, ValueError):
+        yield "no readable report.json"
+    else:
+        if report["cause"] != "none" or report["culprits"] or report["stopped_by"]:
+            yield f"says {report['cause']}: {report['summary']}"
+    finished = sorted(entry["rank"] for entry in stage.journal("finished") if entry["rounds"] == plan.rounds)
+    if finished != list(range(plan.ranks)):
+        yield f"only ranks {finished} finished"
+    deadline = time.monotonic() + LAST_EXITS_S
+    while (left := stage.lab.survivors()) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    if left:
+        yield f"{len(left)} processes left"
+
+
+def _missed_pauses(stage, plan):
+    lasted = {(entry["number"], entry["rank"]): entry["seconds"] for entry in stage.journal("paused")}
+    for number, pause in enumerate(plan.pauses):
+        if any(lasted.get((number, rank), 0) < pause.seconds for rank in pause.ranks):
+            yield f"the pause in {pause.place} was missed or cut short"
+
+
+def _warnings(stage):
+    """By their kinds: without numbers, and without what follows the first clause."""
+    said = (text for run in stage.runs for text in re.findall(r"trainmedic: (.*)", run.stderr))
+    clauses = (re.split(r"[.,:;](?: |$)", text)[0] for text in said if not text.startswith(ROUTINE))
+    return [re.sub(r"\d+(\.\d+)?", "N", clause) for clause in clauses]
+
+
+def _was_sampled(stage):
+    return (stage.folder / "evidence.json").exists() and bool(load(stage.folder).stall)
