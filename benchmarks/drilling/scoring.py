@@ -2,7 +2,7 @@
 
 trainmedic is held to its report: only the culprit among `culprits`, and the line among its first three `locations`.
 The rivals give no verdict, so they get the benefit of every doubt. Their rank is right if any of their hints names the
-culprit, and their line if it is anywhere in any traceback or stack dump of any rank.
+culprit or if it alone printed no error, and their line if it is anywhere in any traceback or stack dump of any rank.
 """
 
 import json
@@ -15,11 +15,14 @@ import harness
 from .contenders import LIMIT_S, Contender
 from .trials import Drill, Outcome
 
-RANK_HINTS = (
+ERROR = r"(?:\[rank|Rank )(\d+)(?:\]: Traceback|: UNCAUGHT EXCEPTION)"
+RANK_HINTS = (  # of each, the first match
     r"Root Cause \(first observed failure\):.*?rank\s*: (\d+)",
     r"failed \(exitcode: -?\d+\) local_rank: (\d+)",
-    r"\[workload:\S*?\((\d+)\)[^\n]*Did not get \w+ heartbeat",  # the first to be missed
-    r"(?:\[rank|Rank )(\d+)(?:\]: Traceback|: UNCAUGHT EXCEPTION)",  # the first to print an error
+    r"\[workload:\S*?\((\d+)\)[^\n]*Did not get \w+ heartbeat",
+    r"\(local_rank: (\d+)\)\s*exitcode\s*: -(?!15)",  # dead of a signal that is not the launcher's
+    r"local_rank=(\d+), pid=\d+, exitcode=-(?!15)",
+    ERROR,
 )
 FRAME = r'File "([^"]+)", line (\d+)'
 
@@ -81,6 +84,8 @@ def judge(drill, contender, folder, outcome):
     else:
         report, output = {}, (folder / "output.txt").read_text(errors="replace")
         guesses = [{int(found[1])} for hint in RANK_HINTS if (found := re.search(hint, output, re.DOTALL))]
+        quiet = set(range(drill.facts["nproc"])) - set(map(int, re.findall(ERROR, output)))
+        guesses += [quiet] if len(quiet) == 1 else []
         places = [(file, int(line)) for file, line in re.findall(FRAME, output)]
     return Score(drill, contender, folder, outcome, _right_rank(drill, guesses), _right_line(drill, places), report)
 
