@@ -12,6 +12,7 @@ from .plans import Plan
 from .stage import Mishap, Stage
 
 LAST_EXITS_S = 30  # the keeper, and helpers of multiprocessing, end just after their parents
+MESSAGE = re.compile(r"trainmedic: ([^.,:;\n]*).*(?:\ntrainmedic: ([\w ]+ \((?:likely|proven|unknown)\)))?")
 ROUTINE = ("watching", "the job ended with status 0")
 
 
@@ -83,10 +84,10 @@ def _missed_pauses(stage, plan):
 
 
 def _warnings(stage):
-    """By their kinds: without numbers, and without what follows the first clause."""
-    said = (text for run in stage.runs for text in re.findall(r"trainmedic: (.*)", run.stderr))
-    clauses = (re.split(r"[.,:;](?: |$)", text)[0] for text in said if not text.startswith(ROUTINE))
-    return [re.sub(r"\d+(\.\d+)?", "N", clause) for clause in clauses]
+    """By their kinds: the first clause without its numbers, and the headline of the diagnosis if one follows."""
+    said = (found for run in stage.runs for found in MESSAGE.findall(run.stderr))
+    kinds = (f"{clause}: {headline}" if headline else clause for clause, headline in said)
+    return [re.sub(r"\d+", "N", kind) for kind in kinds if not kind.startswith(ROUTINE)]
 
 
 def _was_sampled(stage):
