@@ -107,6 +107,13 @@ def test_a_crash_comes_before_the_error_that_it_caused():
     assert ("rank 1", "raised EOFError") in [(one.who, one.what) for one in others]
 
 
+def test_the_error_of_a_defunct_rank_is_shown_though_it_never_died_of_it():
+    dossier = dossier_of(SAVED["zombie_leader"])
+    error = dossier.stacks[0]
+    assert error.what.startswith("raised ") and error.message.partition("\n")[0] in dossier.verdict.summary
+    assert any(event.text == f"Rank 1 {error.what}." for event in dossier.events)
+
+
 def test_who_waits_for_whom():
     assert waits(dossier_of(SAVED["nan_skip"])) == {"rank 1": ["ranks 0, 2"], "ranks 0, 2": ["rank 1"]}
     assert waits(dossier_of(SAVED["loader_stuck"])) == {"rank 1": [], "ranks 0, 2": ["rank 1"]}

@@ -110,7 +110,8 @@ def ceiling(plot: Plot) -> float:
     highest = max(highest, plot.limit if plot.limit and plot.limit < 10 * highest else 0, 2)
     divisor, _ = phrases.scale(highest, plot.unit)
     power: float = 10 ** math.floor(math.log10(highest / divisor)) * divisor
-    return next(power * factor for factor in (1, 1.2, 1.6, 2, 3, 4, 5, 6, 8, 10, 20) if power * factor >= highest)
+    top = next(power * factor for factor in (1, 1.2, 1.6, 2, 3, 4, 5, 6, 8, 10, 20) if power * factor >= highest)
+    return top + top % 2 if plot.unit == "steps" and top < 10 else top  # half of it is labelled too
 
 
 def polyline(points: Sequence[tuple[float, float]], end_s: float, top: float) -> str:

@@ -52,6 +52,8 @@ def _sampled(subject: Subject) -> Iterator[_Life]:
             if track.points:
                 times = [offset_s + point.time_s for point in track.points]
                 phases: list[Phase] = [point.doing for point in track.points]
+                if phases[-2:] == ["frozen", "ended"]:  # a process is defunct for a moment as it dies
+                    phases[-2] = phases[-3] if phases[:-2] else "unseen"
                 yield _Life(track.rank, [*times, times[-1] + LAST_SAMPLE_S], [*phases, "ended"])
 
 

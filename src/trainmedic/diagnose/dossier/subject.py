@@ -1,6 +1,6 @@
 """What the parts of a dossier share: who is at fault, the snapshot to show, and one clock."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 from trainmedic.diagnose import failures, words
@@ -24,7 +24,17 @@ class Subject:
         self._blamed = {(one.host, one.pid) for one in verdict.culprits}
         found = [] if verdict.cause == "none" else failures.of_job(case, evidence.stop.time if evidence.stop else NEVER)
         found += [one.symptom for one in found if one.symptom]  # the error that the user saw
+        found += self._errors_named({failure.process.pid for failure in found if failure.error})
         self.failures = sorted(found, key=lambda failure: failure.time)
+
+    def _errors_named(self, but_for: set[int]) -> Iterator[failures.Failure]:
+        """A rank may hang after its error, or turn defunct, and so never fail of it."""
+        for process in self.evidence.processes.values():
+            if process.pid not in but_for and self.is_at_fault(process):
+                sample = self.evidence.stall[-1].samples.get(process.pid) if self.evidence.stall else None
+                handled = [sample.main.handling] if sample and sample.main and sample.main.handling else []
+                for error in [one for one in (*handled, *process.raised) if one.name in self.verdict.summary][-1:]:
+                    yield failures.Failure(process, error.time, "exception", error=error)
 
     def is_at_fault(self, process: Process) -> bool:
         return (self.evidence.host_of(process), process.local_pid) in self._blamed
