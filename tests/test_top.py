@@ -98,6 +98,17 @@ def test_in_a_stall_it_shows_who_waits_for_whom_and_at_the_end_the_verdict(lab):
     assert re.search(r"^Ended after .*\ntrainmedic: Exception .*AssertionError: enough", top(lab).stdout, re.DOTALL)
 
 
+def test_in_a_deadlock_it_marks_the_rank_that_is_out_of_step(lab):
+    source = """
+        def main(rank):
+            dist.barrier() if rank == 2 else dist.all_reduce(torch.ones(1))
+    """
+    run = lab.start(rigged(lab, source, "launch(main, 3)"), "--report-only")
+
+    shown = top_showing(lab, r"^> +2 .* waits in barrier #1 ", run.folder)
+    assert "> The others are waiting for rank 2." in shown
+
+
 def test_nothing_is_written_until_somebody_looks_and_gpus_are_shown(lab, tmp_path):
     nvml = Nvml(tmp_path / "nvml")
     run = lab.start(lab.python(f"import os; open('pid', 'w').write(str(os.getpid()))\n{WAITER}"), env=nvml.variables)

@@ -145,7 +145,7 @@ class Chronicle:
                     row.now = Activity("waiting", picture.doing(seat), code.own_frame(picture.stack_of(seat)))
                 elif row.now.frame is None:
                     row.now = Activity(row.now.doing, row.now.text, code.own_frame(seat.stack))
-                row.is_awaited = not seat.wait and any(one is seat.process for one in stall.awaited)
+                row.is_awaited = any(one is seat.process for one in (stall.culprits if seat.wait else stall.awaited))
 
     def _panel(self) -> Panel:
         evidence, clock, timeline = self._job.evidence, self._watch.pace.clock, self._glancer.timeline

@@ -20,6 +20,7 @@ class Stall:
     def __init__(self, job: Job, pace: Pace, options: Options) -> None:
         self.snapshots: list[Snapshot] = []  # the last two
         self.awaited: list[Process] = []  # what the job waits for, by the last assessment
+        self.culprits: list[Process] = []  # by the same; a rank that is out of step waits too
         self.hung_for: Collection[int] = ()  # by the chair's word: the signals that would find the job hung
         self.was_warned_of = False
         self._job, self._pace, self._options = job, pace, options

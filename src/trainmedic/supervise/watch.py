@@ -173,7 +173,10 @@ class Watch:
             stall.wait(1.0)
             return
         order = await assessor.assess(self._job.case(), clock, self.pulse())
-        stall.awaited = assessor.situation.hang.awaited if assessor.situation else []
+        hang = assessor.situation.hang if assessor.situation else None
+        stall.awaited, stall.culprits = (
+            (hang.awaited, hang.finding.culprits if hang.proof else []) if hang else ([], [])
+        )
         stall.wait(assessor.pause_s(clock.stalled_s))
         if order and order.verdict:
             await self._end_ranks(order)
