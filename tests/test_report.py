@@ -11,10 +11,11 @@ import msgspec
 import pytest
 from harness import TRAINMEDIC
 from markdown_it import MarkdownIt
+from scenes import Scene
 from test_report_runs import HOSTILE, SAVED, dossier_of, hostile_run, large_run, sampled, save_timeline
 
 from trainmedic.commands import main
-from trainmedic.evidence import folder
+from trainmedic.evidence import Evidence, Snapshot, Stop, folder
 from trainmedic.evidence.dossier import Fact
 from trainmedic.report import markdown, page
 from trainmedic.viewing import viewer
@@ -185,6 +186,28 @@ def test_the_end_of_a_long_run_is_enlarged(run):
 def test_a_damaged_verdict_is_made_again(run):
     (run / "report.json").write_text(json.dumps({"cause": 3}))
     assert dossier_of(run).verdict.cause == "collective-mismatch"
+
+
+def test_a_damaged_timeline_is_mentioned(run):
+    (run / "timelines").mkdir()
+    (run / "timelines/a.json").write_text("{")
+    assert "the samples in 1 of the files in timelines/: unreadable" in page.render(dossier_of(run))
+
+
+@pytest.mark.parametrize(("size", "lines", "circles"), [(5, 1, 5), (64, 1, 1), (64, 64, 7)])
+def test_a_ring_of_receives_of_any_size_can_be_drawn(tmp_path, size, lines, circles):
+    scene = Scene("nccl", size)
+    for rank in scene.ranks:
+        rank.post("recv", (rank.number + 1) % size, 10 + rank.number % lines)
+        rank.stand_in_synchronize(9)
+    samples = {rank.process.pid: rank.sample() for rank in scene.ranks}
+    evidence = Evidence(processes={rank.process.pid: rank.process for rank in scene.ranks}, stop=Stop(4.0, "Hung."))
+    evidence.stall = [Snapshot(2.0, samples), Snapshot(3.0, samples)]
+    (tmp_path / "evidence.json").write_bytes(folder.encode(evidence))
+    dossier = dossier_of(tmp_path)
+    assert (len(dossier.parties), sum(party.count for party in dossier.parties)) == (circles, size)
+    assert all((index + 1) % circles in party.awaits for index, party in enumerate(dossier.parties))
+    assert page.render(dossier).count("<circle") == circles
 
 
 def test_a_jobs_text_stays_text_in_markdown(tmp_path):

@@ -84,6 +84,8 @@ def read(path: Path, is_redacted: bool) -> Dossier:
     earlier = {int(number): told for number, told in attempts.items() if number.isdecimal() and told}
     try:
         verdict = folder.load_report(path) or diagnose.judge(evidence, signatures)
+        if (damaged := len(list(path.glob(f"{folder.TIMELINES}/[!.]*.json"))) - len(timelines)) > 0:
+            verdict.not_collected.append(f"the samples in {damaged} of the files in {folder.TIMELINES}/: unreadable")
         dossier = assemble(
             evidence, signatures, verdict, [(_delay_s(evidence, one), one) for one in timelines], earlier
         )
