@@ -86,7 +86,8 @@ def test_the_probe_leaves_no_mark_that_a_job_would_trip_over(lab, python):
     assert (run.stdout, run.job_stderr) == (plain.stdout, plain.stderr)
 
 
-def test_glances_at_a_running_thread_do_not_set_off_its_finalizers(lab, python):
+@pytest.mark.parametrize("version", [None, *pythons.VERSIONS])
+def test_glances_at_a_running_thread_do_not_set_off_its_finalizers(lab, version):
     """On Python 3.11 a finalizer that runs during the walk deadlocks the process, or lets the frames go stale."""
     source = """
         import gc, sys, threading, time
@@ -111,7 +112,8 @@ def test_glances_at_a_running_thread_do_not_set_off_its_finalizers(lab, python):
         assert sys.version_info[:2] != (3, 11) or not finalized_in & {"stack_from", "<lambda>"}, finalized_in
     """
 
-    lab.run(lab.python(source, python), "--stall-timeout", "60").assert_healthy()
+    python = need_python(version, required=True) if version else sys.executable
+    lab.run(lab.python(source, python), "--stall-timeout", "20").assert_healthy()
 
 
 def test_every_part_of_the_probe_loads_and_sees_which_method_is_being_called(lab, python):
