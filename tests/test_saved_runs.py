@@ -1,16 +1,17 @@
 """Run folders of every released format must open, whole, and give their verdict. Never regenerate them.
 
 They are real runs of the drills on gloo, with paths and the host's name replaced and the output removed.
-Those of format 2 ran on two Slurm nodes, and their list of libraries is removed too.
+Those of format 2 ran on two Slurm nodes, and their list of libraries is removed too, as it is in saved_timelines.
 """
 
 import json
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from trainmedic import diagnose
-from trainmedic.evidence import folder
+from trainmedic.evidence import folder, window
 from trainmedic.logs import catalogue
 
 SAVED = Path(__file__).parent / "saved_runs"
@@ -42,3 +43,15 @@ def test_a_saved_run(name, cause, line):
 
     assert (report.cause, [one.rank for one in report.culprits], report.locations[0].line) == (cause, [1], line)
     assert holds(json.loads(folder.encode(evidence)), json.loads((SAVED / name / "evidence.json").read_text()))
+
+
+def test_a_saved_timeline_and_panel():
+    run = SAVED.with_name("saved_timelines") / "format-1"
+
+    (timeline,), (panel,) = folder.load_timelines(run), window.panels(run).values()
+
+    assert [(track.rank, track.points[-1].steps) for track in timeline.ranks] == [(rank, 230) for rank in range(4)]
+    assert [row.rank for row in panel.rows if row.was_warned_of] == [2]
+    for record, name in ((timeline, folder.TIMELINES), (panel, folder.PANELS)):
+        (file,) = (run / name).iterdir()
+        assert holds(json.loads(msgspec.json.encode(record)), json.loads(file.read_text()))
