@@ -5,7 +5,7 @@ import socket
 
 import pytest
 from msgspec.structs import replace
-from test_report_runs import SAVED, dossier_of, hostile_run, large_run
+from report_runs import SAVED, dossier_of, hostile_run, large_run
 
 from trainmedic.collect import identity
 from trainmedic.evidence.dossier import Fact

@@ -12,7 +12,7 @@ import pytest
 from harness import TRAINMEDIC
 from markdown_it import MarkdownIt
 from scenes import Scene
-from test_report_runs import HOSTILE, SAVED, dossier_of, hostile_run, large_run, sampled, save_timeline
+from report_runs import HOSTILE, SAVED, dossier_of, hostile_run, large_run, sampled, save_timeline
 
 from trainmedic.commands import main
 from trainmedic.evidence import Evidence, Snapshot, Stop, folder

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from playwright.sync_api import sync_playwright
-from test_report_runs import SAVED, dossier_of, hostile_run, large_run
+from report_runs import SAVED, dossier_of, hostile_run, large_run
 
 from trainmedic.report import page
 
