@@ -5,31 +5,22 @@ import os
 import stat
 import time
 from collections.abc import Collection, Iterable
-from itertools import islice
 
-from trainmedic.collect import identity, procfs
+from trainmedic.collect import procfs, sources
 from trainmedic.collect.deadline import within
 from trainmedic.inspection.census import Resident
 
 DEADLINE_S = 0.5
-LOG_TAIL_BYTES, SOURCE_CHARS = 2**15, 200
+LOG_TAIL_BYTES = 2**15
 _LOG_NAMES = (".log", ".out", ".err", ".txt", ".csv", ".jsonl")
 
 
 async def source_lines(resident: Resident, places: Collection[tuple[str, int]]) -> dict[str, str]:
     """By "file:line", as the process itself sees the files: it may be in a container."""
     found: dict[str, str] = {}
-
-    def read() -> None:
-        for file, line in places:
-            path = f"/proc/{resident.door}/{'root' if file.startswith('/') else 'cwd/'}{file}"
-            if line > 0 and os.path.isfile(path):
-                with contextlib.suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as source:
-                    text = next(islice(source, line - 1, None), "")
-                    found[f"{file}:{line}"] = identity.scrub(text.strip()[:SOURCE_CHARS])
-
+    lines = sources.lines(places, [f"/proc/{resident.door}/cwd"], f"/proc/{resident.door}/root")
     with contextlib.suppress(TimeoutError):
-        await within(DEADLINE_S, read)
+        await within(DEADLINE_S, lambda: found.update(lines))
     return dict(found)
 
 

@@ -3,21 +3,20 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from trainmedic import diagnose, report
-from trainmedic.collect import identity
+from trainmedic.collect import sources
 from trainmedic.collect.deadline import within
 from trainmedic.diagnose.dossier import stacks
-from trainmedic.evidence import Evidence, Frame, Incident, Location, Report, folder
+from trainmedic.evidence import Evidence, Incident, Location, Report, folder
 from trainmedic.logs import catalogue
 
 DISK_DEADLINE_S, SOURCE_DEADLINE_S = 10.0, 1.0
 KEPT_INCIDENTS, KEPT_NOTES, KEPT_SOURCES = 32, 16, 256
-SOURCE_CHARS, SOURCE_FILE_CHARS = 200, 2**22
 
 
 class Archive:
@@ -48,9 +47,10 @@ class Archive:
         directories = list(dict.fromkeys(process.directory for process in evidence.processes.values()))
         named = [*verdict.locations, *(one.location for one in verdict.details if one.location)]
         places = [*named, *(() if verdict.cause == "none" else stacks.frames(evidence))][:KEPT_SOURCES]
-        found: dict[str, str] = {}
+        found: dict[str, str] = {}  # filled on the way, so that the deadline costs only the later files
+        lines = sources.lines([(one.file, one.line) for one in places], directories or [""])
         with contextlib.suppress(OSError):
-            await within(SOURCE_DEADLINE_S, lambda: _read_sources(places, directories, found))
+            await within(SOURCE_DEADLINE_S, lambda: found.update(lines))
         fresh = found.copy()  # an abandoned reader may still add to it
         older = [pair for pair in evidence.sources.items() if pair[0] not in fresh]
         evidence.sources = dict([*older, *fresh.items()][-KEPT_SOURCES:])
@@ -86,20 +86,3 @@ def _encode(evidence: Evidence, verdict: Report | None) -> dict[str, bytes]:
     """The report first: on a nearly full disk it is the one to have."""
     files = {folder.REPORT: report.to_json(verdict)} if verdict else {}
     return files | {folder.EVIDENCE: folder.encode(evidence)}
-
-
-def _read_sources(places: Iterable[Location | Frame], directories: list[str], found: dict[str, str]) -> None:
-    """Each file is read once. `found` is filled on the way, so that a deadline costs only the later files."""
-    wanted: dict[str, set[int]] = {}
-    for place in places:
-        wanted.setdefault(place.file, set()).add(place.line)
-    for name, numbers in wanted.items():
-        with contextlib.suppress(OSError, ValueError):
-            path = next((path for one in directories or [""] if (path := Path(one, name)).is_file()), None)
-            if path is None:
-                continue
-            with path.open(encoding="utf-8-sig", errors="replace") as file:
-                lines = file.read(SOURCE_FILE_CHARS).split("\n")
-            for number in numbers.intersection(range(1, len(lines) + 1)):
-                line = identity.scrub(lines[number - 1].strip()[: 2 * SOURCE_CHARS])
-                found[f"{name}:{number}"] = line[:SOURCE_CHARS]
