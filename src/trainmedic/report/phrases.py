@@ -14,7 +14,7 @@ def title(dossier: Dossier) -> str:
         return "No verdict yet"
     if dossier.verdict.cause == "none":
         return "Healthy"
-    return terminal.render(dossier.verdict, terminal.Style()).split(": ")[1]
+    return terminal.title(dossier.verdict)
 
 
 def is_undecided(dossier: Dossier) -> bool:

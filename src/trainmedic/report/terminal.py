@@ -68,15 +68,19 @@ def _in_sentence(text: str) -> str:
     return text[0].lower() + text[1:] if word and word[0] not in _NAMES else text
 
 
-def render(report: Report, style: Style, title: str | None = None) -> str:
-    """`title` takes the place of the cause's name, for a warning."""
-    title = title or _TITLES.get(report.cause, report.cause.replace("-", " ").capitalize())
-    title = re.sub(r"^(Cuda|Gpu|Ddp|Abi)\b", lambda match: match[0].upper(), title)
+def title(report: Report, name: str | None = None) -> str:
+    """Such as "Deadlock (proven) at step 7". `name` takes the place of the cause's."""
+    name = name or _TITLES.get(report.cause, report.cause.replace("-", " ").capitalize())
+    name = re.sub(r"^(Cuda|Gpu|Ddp|Abi)\b", lambda match: match[0].upper(), name)
     if report.cause == "collective-mismatch" and report.stopped_by is None and report.job_exit_status is not None:
-        title = "Collective mismatch"
-    title += "" if report.certainty == "unknown" else f" ({report.certainty})"
-    title += "" if report.step is None else f" at step {report.step}"
-    headline = _wrap(f"trainmedic: {title}: {_in_sentence(report.summary)}", style.width, "  ")
+        name = "Collective mismatch"
+    certainty = "" if report.certainty == "unknown" else f" ({report.certainty})"
+    return name + certainty + ("" if report.step is None else f" at step {report.step}")
+
+
+def render(report: Report, style: Style, name: str | None = None) -> str:
+    """`name` takes the place of the cause's, for a warning."""
+    headline = _wrap(f"trainmedic: {title(report, name)}: {_in_sentence(report.summary)}", style.width, "  ")
     lines = [style.paint(line, _RED) for line in headline]
 
     details = report.details[:MAX_ROWS]
