@@ -37,11 +37,13 @@ def is_hardware(event: GpuEvent) -> bool:
     return event.kind != "xid" or event.xid in _HARDWARE_XIDS
 
 
-def phrase(event: GpuEvent) -> str:
+def phrase(event: GpuEvent, whose: str = "") -> str:
+    """`whose` follows the GPU's number, as in " on node7"."""
+    name = f"GPU {event.gpu}{whose}"
     if event.kind == "xid":
         meaning = _HARDWARE_XIDS.get(event.xid or 0)
-        return f"GPU {event.gpu} reported Xid {event.xid}" + (f" ({meaning})" if meaning else "")
-    return f"GPU {event.gpu} " + ("was lost" if event.kind == "lost" else "had an uncorrectable ECC error")
+        return f"{name} reported Xid {event.xid}" + (f" ({meaning})" if meaning else "")
+    return f"{name} " + ("was lost" if event.kind == "lost" else "had an uncorrectable ECC error")
 
 
 def may_concern_the_job(environment: Environment, event: GpuEvent) -> bool:
@@ -104,8 +106,7 @@ def _whose(case: Case, environment: Environment, gpus: Sequence[int]) -> str:
 
 
 def _tell(case: Case, environment: Environment, event: GpuEvent) -> str:
-    name = f"GPU {event.gpu}"
-    return phrase(event).replace(name, name + _whose(case, environment, [event.gpu]), 1)
+    return phrase(event, _whose(case, environment, [event.gpu]))
 
 
 def _states(case: Case, environment: Environment) -> Iterator[Row]:

@@ -11,10 +11,6 @@ _KEPT_OUT = "a container, -I, -E, -S, its own PYTHONPATH or an old Python kept t
 def make_report(case: Case, finding: Finding) -> Report:
     evidence, roster = case.evidence, case.roster
     finding = environment.join(case, nodes.join(case, finding))
-
-    def locate(frame: Frame) -> Location:
-        return Location(frame.file, frame.line, frame.function, evidence.sources.get(f"{frame.file}:{frame.line}"))
-
     rows = _hosts(case, finding) + finding.rows
     facts = [
         f"{row.label}: {row.text}" + (f" at {row.frame.file}:{row.frame.line}" if row.frame else "") for row in rows
@@ -35,7 +31,7 @@ def make_report(case: Case, finding: Finding) -> Report:
         summary=words.sentence(finding.summary),
         culprits=[Culprit(roster.rank(one), evidence.host_of(one), one.local_pid) for one in finding.culprits]
         + finding.absent,
-        locations=[locate(frame) for frame in _most_telling(finding.frames)],
+        locations=[locate(evidence, frame) for frame in _most_telling(finding.frames)],
         native=finding.native if finding.cause == "native-crash" else None,
         evidence=facts,
         advice=reruns.sharpen(evidence, finding),
@@ -46,9 +42,14 @@ def make_report(case: Case, finding: Finding) -> Report:
             dict.fromkeys([*finding.not_collected, *_blind_spots(case, finding), *evidence.not_collected])
         ),
         step=steps or None,
-        details=[Detail(row.label, row.text, locate(row.frame) if row.frame else None) for row in rows],
+        details=[Detail(row.label, row.text, locate(evidence, row.frame) if row.frame else None) for row in rows],
         stacks=finding.stacks,
     )
+
+
+def locate(evidence: Evidence, place: Frame | Location) -> Location:
+    """With its source line, if that was saved."""
+    return Location(place.file, place.line, place.function, evidence.sources.get(f"{place.file}:{place.line}"))
 
 
 def blamed(report: Report, evidence: Evidence) -> list[Process]:

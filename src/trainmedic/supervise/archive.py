@@ -12,7 +12,8 @@ from trainmedic import diagnose, report
 from trainmedic.collect import sources
 from trainmedic.collect.deadline import within
 from trainmedic.diagnose.dossier import stacks
-from trainmedic.evidence import Evidence, Incident, Location, Report, folder
+from trainmedic.diagnose.reports import locate
+from trainmedic.evidence import Evidence, Incident, Report, folder
 from trainmedic.logs import catalogue
 
 DISK_DEADLINE_S, SOURCE_DEADLINE_S = 10.0, 1.0
@@ -54,12 +55,8 @@ class Archive:
         fresh = found.copy()  # an abandoned reader may still add to it
         older = [pair for pair in evidence.sources.items() if pair[0] not in fresh]
         evidence.sources = dict([*older, *fresh.items()][-KEPT_SOURCES:])
-
-        def fill(location: Location) -> Location:
-            return replace(location, source=evidence.sources.get(f"{location.file}:{location.line}"))
-
-        details = [replace(one, location=one.location and fill(one.location)) for one in verdict.details]
-        return replace(verdict, locations=list(map(fill, verdict.locations)), details=details)
+        details = [replace(one, location=one.location and locate(evidence, one.location)) for one in verdict.details]
+        return replace(verdict, locations=[locate(evidence, one) for one in verdict.locations], details=details)
 
     async def save(self, evidence: Evidence, verdict: Report | None = None) -> None:
         async with self._saving:

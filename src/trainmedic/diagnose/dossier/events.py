@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 
-from trainmedic.diagnose import words
+from trainmedic.diagnose import gpus, words
 from trainmedic.diagnose.dossier.subject import Subject
 from trainmedic.diagnose.failures import Failure
 from trainmedic.evidence.dossier import Event
@@ -50,10 +50,8 @@ def _how(failure: Failure) -> str:
 
 def _gpu_faults(subject: Subject) -> list[tuple[float, str]]:
     evidence, first = subject.evidence, subject.evidence.environment
-    found = []
+    found: list[tuple[float, str]] = []
     for environment in (first, *first.others) if first else ():
         node = evidence.nodes.get(environment.node)
-        for event in environment.events:
-            what = {"xid": f"reported Xid {event.xid}", "ecc": "reported an ECC error", "lost": "was lost"}[event.kind]
-            found.append((event.time, f"GPU {event.gpu}{f' of {node.host}' if node else ''} {what}"))
+        found += ((event.time, gpus.phrase(event, f" on {node.host}" if node else "")) for event in environment.events)
     return sorted(found)[-MAX_OF_A_KIND:]

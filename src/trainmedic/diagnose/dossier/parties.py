@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterable
 
 from trainmedic.diagnose import code, picture, words
 from trainmedic.diagnose.dossier.subject import Subject
+from trainmedic.diagnose.reports import locate
 from trainmedic.diagnose.seats import Seat
 from trainmedic.diagnose.waits import Board, Ranks, Standing, Standings, compare
 from trainmedic.evidence import Operation
@@ -78,7 +79,7 @@ def _party(subject: Subject, seats: list[Seat], doing: str) -> Party:
         len(seats),
         words.plural(doing, len(seats)) if doing else "are in various other places",
         "culprit" if is_blamed else "waiting" if all(seat.wait for seat in seats) else "other",
-        subject.locate(frame) if frame else None,
+        locate(subject.evidence, frame) if frame else None,
     )
 
 

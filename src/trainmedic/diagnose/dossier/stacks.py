@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from trainmedic.diagnose import code, picture, words
 from trainmedic.diagnose.dossier.subject import Subject
+from trainmedic.diagnose.reports import locate
 from trainmedic.evidence import Evidence, Frame, NativeFrame, Process, Stack
 from trainmedic.evidence.dossier import Line, StackGroup
 
@@ -54,7 +55,7 @@ def _group(subject: Subject, sightings: list[_Sighting]) -> StackGroup:
     return StackGroup(
         subject.name(one.process for one in sightings),
         first.what,
-        [Line(subject.locate(frame), frame in own) for frame in code.since_fork(first.stack)],
+        [Line(locate(subject.evidence, frame), frame in own) for frame in code.since_fork(first.stack)],
         message,
         [f"{frame.symbol or '?'} ({frame.library.rpartition('/')[2]})" for frame in first.native],
         subject.is_at_fault(first.process),

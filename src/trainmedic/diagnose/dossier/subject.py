@@ -5,8 +5,9 @@ from functools import cached_property
 
 from trainmedic.diagnose import failures, words
 from trainmedic.diagnose.finding import Case
+from trainmedic.diagnose.reports import blamed
 from trainmedic.diagnose.roster import NEVER
-from trainmedic.evidence import Frame, Location, Process, Report, Snapshot
+from trainmedic.evidence import Process, Report, Snapshot
 from trainmedic.evidence.timeline import Timeline
 
 _HANGS = ("rank-stuck", "rank-frozen", "dataloader-stuck", "rendezvous-failed", "exit-hang", "collective-timeout")
@@ -21,7 +22,7 @@ class Subject:
             evidence.exit_status is not None or evidence.stop or evidence.start_error or verdict.stopped_by
         )
         self.ranks_at_fault = {one.rank for one in verdict.culprits if one.rank is not None}
-        self._blamed = {(one.host, one.pid) for one in verdict.culprits}
+        self._blamed = {process.pid for process in blamed(verdict, evidence)}
         found = [] if verdict.cause == "none" else failures.of_job(case, evidence.stop.time if evidence.stop else NEVER)
         found += [one.symptom for one in found if one.symptom]  # the error that the user saw
         found += self._errors_named({failure.process.pid for failure in found if failure.error})
@@ -37,10 +38,7 @@ class Subject:
                     yield failures.Failure(process, error.time, "exception", error=error)
 
     def is_at_fault(self, process: Process) -> bool:
-        return (self.evidence.host_of(process), process.local_pid) in self._blamed
-
-    def locate(self, frame: Frame) -> Location:
-        return Location(frame.file, frame.line, frame.function, self.evidence.sources.get(f"{frame.file}:{frame.line}"))
+        return process.pid in self._blamed
 
     def name(self, processes: Iterable[Process]) -> str:
         """ "ranks 0-7 and 16 data workers of ranks 0-7" """
