@@ -11,8 +11,8 @@ import msgspec
 import pytest
 from harness import TRAINMEDIC
 from markdown_it import MarkdownIt
-from scenes import Scene
 from report_runs import HOSTILE, SAVED, dossier_of, hostile_run, large_run, sampled, save_timeline
+from scenes import Scene
 
 from trainmedic.commands import main
 from trainmedic.evidence import Evidence, Snapshot, Stop, folder
@@ -137,6 +137,7 @@ def test_a_real_run_keeps_its_source_lines_and_its_attempts(lab, report):
     assert "KeyError: 'label'" in text
     assert re.search(r"\*\*Attempt 1:\*\* .*Input/output", text)
     assert "### Ranks" not in text
+    assert re.search(rf"^OS +Linux {re.escape(os.uname().release)} {os.uname().machine}", text, re.MULTILINE)
 
 
 def test_a_run_that_is_still_going_and_then_healthy(lab, report):

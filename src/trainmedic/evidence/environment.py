@@ -119,6 +119,7 @@ class Environment(Struct, omit_defaults=True):
     variables: dict[str, str] = {}  # as trainmedic was given them
     at_start: Examination | None = None  # of the job's interpreter
     of_mapped: Examination | None = None
+    system: str = ""  # kernel, machine, distribution and C library, where trainmedic itself ran
     node: int = 0
     others: list[Environment] = []  # where several nodes' evidence is merged
 

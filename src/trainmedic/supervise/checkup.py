@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from trainmedic import diagnose
-from trainmedic.collect import libraries
+from trainmedic.collect import libraries, system
 from trainmedic.collect.deadline import within
 from trainmedic.diagnose import gpus, words
 from trainmedic.diagnose.environment import OF_LOADING
@@ -33,7 +33,9 @@ class Checkup:
         self._job = job
         self._warn = warn
         self._contained = functools.partial(job.archive.contained, "some facts about libraries and GPUs")
-        self._environment = job.evidence.environment = Environment(variables=libraries.telling_variables(os.environ))
+        self._environment = job.evidence.environment = Environment(
+            system=system.describe(), variables=libraries.telling_variables(os.environ)
+        )
         self._mappings = Mappings(self._environment)
         self._telemetry = Telemetry(self._environment, job.tree.live, self._on_event)
         self._launch: libraries.Launch | None = None

@@ -50,7 +50,7 @@ def of_environment(subject: Subject) -> list[Fact]:
         "trainmedic": evidence.trainmedic,
         "Python": _distinct(main.python for main in mains) or examined.python_version,
         "torch": _distinct(main.torch for main in mains) or examined.packages.get("torch"),
-        "OS": kernel and f"Linux {kernel}, {libc or 'unknown libc'}",
+        "OS": _distinct(one.system for one in nodes) or (kernel and f"Linux {kernel}, {libc or 'unknown libc'}"),
         "Driver": _distinct(one.driver and f"{one.driver} (up to CUDA {one.driver_cuda or '?'})" for one in nodes),
         "GPUs": words.some([f"{count:,} x {model}" for model, count in gpus.items()]),
     }

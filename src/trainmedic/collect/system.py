@@ -1,0 +1,18 @@
+"""The operating system, in words. Every run asks as it starts, so this avoids `platform`, which is slow to import."""
+
+import contextlib
+import os
+import re
+
+from trainmedic.collect import procfs
+
+
+def describe() -> str:
+    """Such as "Linux 6.8.0 x86_64, Ubuntu 24.04 LTS, glibc 2.39"."""
+    kernel = os.uname()
+    release = procfs.text(procfs.read("/etc/os-release") or procfs.read("/usr/lib/os-release"))
+    parts = [f"{kernel.sysname} {kernel.release} {kernel.machine}"]
+    parts += re.findall(r"""^PRETTY_NAME=["']?([^"'\n]+)""", release, re.MULTILINE)
+    with contextlib.suppress(OSError, ValueError):  # musl does not say
+        parts += filter(None, [os.confstr("CS_GNU_LIBC_VERSION")])
+    return ", ".join(parts)
