@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 from report_runs import SAVED, dossier_of, hostile_run, large_run
 
-from trainmedic.collect import identity
+from trainmedic.collect import secrets
 from trainmedic.evidence.dossier import Fact
 from trainmedic.report import markdown, page, redaction
 
@@ -16,7 +16,7 @@ DOSSIER = replace(dossier_of(SAVED["nan_skip"]), verdict=BLANK, run=[], tree=[])
 
 
 def redact(dossier, host="gpu017.hpc.uni.example", user="alice"):
-    return redaction.redact(dossier, [host], {user: f"/nfs/staff/{user}"}, identity.scrub)
+    return redaction.redact(dossier, [host], {user: f"/nfs/staff/{user}"}, secrets.scrub)
 
 
 def redacted(text, **names):
@@ -45,6 +45,18 @@ def redacted(text, **names):
         ("ssh frank@gpu017; mail a.b+c@uni.example", "ssh user-2@host-1; mail email-1"),
         ("https://me:pw@git.acme.io/x https://t0ken@github.com/y", "https://***@host-2/x https://***@github.com/y"),
         ("GPU-8f2c11aa-03b1-77c2-9e10-5b1f2c3d4e5f 0c:42:a1:5e:00:1f", "device-1 device-2"),
+        (
+            "{'USER': 'bob', 'MASTER_ADDR': 'zeus'} bob zeus",
+            "{'USER': 'user-2', 'MASTER_ADDR': 'host-2'} user-2 host-2",
+        ),
+        ('os.environ["MASTER_ADDR"] = "zeus"', 'os.environ["MASTER_ADDR"] = "host-2"'),
+        ("master_addr   : zeus\nSLURM_SUBMIT_HOST=hera", "master_addr   : host-2\nSLURM_SUBMIT_HOST=host-3"),
+        ("SLURM_JOB_NODELIST=zeus[1-2,7],hera3 zeus2", "SLURM_JOB_NODELIST=host-4,host-3 host-5"),
+        ('{"worker": ["zeus:2222"]} host=hera user=bob', '{"worker": ["host-3:2222"]} host=host-2 user=user-2'),
+        ("--user bob uid=7(eve) ssh -p 22 kim@zeus", "--user user-2 uid=7(user-3) ssh -p 22 user-4@host-2"),
+        ("logged in as: bob (acme) https://wandb.ai/acme/x", "logged in as: user-2 (user-3) https://wandb.ai/user-3/x"),
+        ("mysql://bob:p@/w@zeus/x curl -u bob:pw", "mysql://***@host-2/x curl -u ***"),
+        ("https://api.acme.com/x API_KEY api.py", "https://host-2/x API_KEY api.py"),
         ("password='two words' Bearer abcdefghijklmnopqrstu", "password='***' Bearer ***"),
         ("a.bin?X-Amz-Signature=0a1b&b eyJhbGciOiJI.eyJzdWIiOiIx.c2ln", "a.bin?X-Amz-Signature=***&b ***"),
         ("-----BEGIN RSA PRIVATE KEY-----\nMIIE+a/=\n-----END RSA PRIVATE KEY----- x", "*** x"),
@@ -60,11 +72,23 @@ def test_what_is_removed(text, expected):
         "127.0.0.1 0.0.0.0 localhost:29500 tcp://localhost:1 https://pytorch.org/docs/stable",
         "libcublas.so.12.4.5.8 nvidia-cudnn-cu12 9.1.0.70 cudnn==8.9.2.26 NCCL version 2.21.5.1",
         "c10d::ProcessGroup x[1::2] 12:30:45 0000:3b:00.0 self.model.net torch.distributed.local a@b",
+        "https://api.wandb.ai WANDB_API_KEY wandb.init() pip install --user flash-attn 'train.py:1234'",
+        "user = embed(ids); f(user=ids[0], host=args.host); master_addr = get_address(); HOST MEMORY; USER ERROR",
+        "variable MASTER_ADDR expected, but not set; init(master_addr=args.master_addr); MASTER_ADDR = addr",
         "GPU 0, GPU-to-GPU, /usr/lib/x86_64-linux-gnu /opt/root/bin",
     ],
 )
 def test_what_a_maintainer_needs_stays(text):
     assert redacted(text) == text
+
+
+def test_a_variables_name_tells_what_its_value_is():
+    variables = [Fact("NCCL_COMM_ID", "zeus:123"), Fact("TF_VAR_db_pass", "abc"), Fact("NCCL_DEBUG", "INFO")]
+    assert [one.value for one in redact(replace(DOSSIER, variables=variables)).variables] == [
+        "host-2:123",
+        "***",
+        "INFO",
+    ]
 
 
 def test_names_that_are_ordinary_words_go_only_where_they_are_names():

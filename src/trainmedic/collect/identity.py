@@ -2,10 +2,10 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Iterable, Mapping
+from itertools import islice
 
-from trainmedic.collect import procfs
+from trainmedic.collect import procfs, secrets
 
 MAX_ARGUMENTS, MAX_ARGUMENT_CHARS = 64, 256
 KEPT_VARIABLES = frozenset(
@@ -26,31 +26,10 @@ KEPT_VARIABLES = frozenset(
     )
 )
 
-_NAME = r"[\w.-]*(?:secret|passw(?:or)?d|credentials?|authorization|(?<![a-z])(?:token|key|auth)|apikey)(?:[_-]key)?"
-_OPTION = re.compile(rf"--?{_NAME}", re.IGNORECASE)
-_SECRETS = re.compile(
-    rf"""(?<![\w.-])((?:--?{_NAME}\s+|{_NAME}["']?\s*[=:]\s*)["']?(?:(?:bearer|basic)\s+)?)"""
-    r"""(?:(?<=")[^"\n]{1,200}(?=")|(?<=')[^'\n]{1,200}(?=')|[^\s"'&]+)"""
-    r"|(://[^/\s:@]*:)[^/\s@]+(?=@)"
-    r"|\b(?:hf_|gh[opsu]_|github_pat_|glpat-|xox[abpr]-|wandb_v1_|sk-|AKIA|AIza)[\w-]{16,}"
-    r"|\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*|(?<=\bbearer )[\w.~+/=-]{16,}|(?<=[?&-]signature=)[^\s\"'&]+"
-    r"|(?<=hooks\.slack\.com/services/)[\w/]+|(?<=/api/webhooks/)[\w/-]+"
-    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----(?:[\w+/=\s]|\\n)*(?:-----END [A-Z ]*-----)?",
-    re.IGNORECASE,
-)
-
-
-def scrub(text: str) -> str:
-    return _SECRETS.sub(lambda match: f"{match[1] or match[2] or ''}***", text)
-
 
 def scrub_command(arguments: Iterable[str]) -> tuple[str, ...]:
-    clean: list[str] = []
-    for argument in list(arguments)[:MAX_ARGUMENTS]:
-        is_secret = bool(clean and _OPTION.fullmatch(clean[-1]))
-        printable = procfs.text(os.fsencode(argument[: 2 * MAX_ARGUMENT_CHARS]))
-        clean.append("***" if is_secret else scrub(printable)[:MAX_ARGUMENT_CHARS])
-    return tuple(clean)
+    printable = [procfs.text(os.fsencode(one[: 2 * MAX_ARGUMENT_CHARS])) for one in islice(arguments, MAX_ARGUMENTS)]
+    return tuple(one[:MAX_ARGUMENT_CHARS] for one in secrets.scrub_arguments(printable))
 
 
 def keep(environment: Mapping[str, str]) -> dict[str, str]:

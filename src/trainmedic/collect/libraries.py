@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from trainmedic.collect import identity, procfs
+from trainmedic.collect import procfs, secrets
 
 _LIBRARY = re.compile(rb"^\S+ r-x. \S+ \S+ \S+ +(/.*\.so\b.*?)(?: \(deleted\))?$", re.MULTILINE)
 _IN_A_PREFIX = re.compile(r"(.+)/lib(?:64)?/(python3[\w.]*)/site-packages/")
@@ -30,7 +30,7 @@ class Launch(msgspec.Struct, frozen=True):
 def telling_variables(variables: Mapping[str, str]) -> dict[str, str]:
     """Those that steer the loader, CUDA or a framework, fit to be stored."""
     kept = sorted(name for name in variables if _KEPT_VARIABLE.fullmatch(name) and not _SECRET_NAME.search(name))
-    return {name: identity.scrub(procfs.text(os.fsencode(variables[name][:4096]))) for name in kept}
+    return {name: secrets.scrub(procfs.text(os.fsencode(variables[name][:4096]))) for name in kept}
 
 
 def code_size(pid: int) -> str | None:

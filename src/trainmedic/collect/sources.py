@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
-from trainmedic.collect import identity
+from trainmedic.collect import secrets
 
 LINE_CHARS, FILE_CHARS = 200, 2**22
 
@@ -18,7 +18,7 @@ def lines(places: Iterable[tuple[str, int]], directories: Sequence[str], root: s
         text = _read([root + name] if name.startswith("/") else [os.path.join(one, name) for one in directories])
         for number in numbers.intersection(range(1, len(text) + 1)):
             # Cut after the scrub too: half a secret is not known as one.
-            yield f"{name}:{number}", identity.scrub(text[number - 1].strip()[: 2 * LINE_CHARS])[:LINE_CHARS]
+            yield f"{name}:{number}", secrets.scrub(text[number - 1].strip()[: 2 * LINE_CHARS])[:LINE_CHARS]
 
 
 def _read(candidates: list[str]) -> list[str]:

@@ -71,7 +71,7 @@ def _execute(parsed: argparse.Namespace) -> int:
 
 def read(path: Path, is_redacted: bool) -> Dossier:
     from trainmedic import diagnose
-    from trainmedic.collect import identity
+    from trainmedic.collect import identity, secrets
     from trainmedic.diagnose.dossier import assemble
     from trainmedic.evidence import folder
     from trainmedic.logs import catalogue, lines
@@ -95,7 +95,7 @@ def read(path: Path, is_redacted: bool) -> Dossier:
         return dossier
     hosts = [evidence.host, *(node.host for node in evidence.nodes.values()), *(one.host for one in timelines)]
     hosts += [evidence.dismissal.detail] if evidence.dismissal and evidence.dismissal.reason == "node-failure" else []
-    return redaction.redact(dossier, hosts, identity.accounts(path), identity.scrub)
+    return redaction.redact(dossier, hosts, identity.accounts(path), secrets.scrub)
 
 
 def _load(path: Path) -> tuple[Evidence, list[Timeline]]:

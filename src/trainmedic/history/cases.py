@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from trainmedic.collect import identity
+from trainmedic.collect import secrets
 from trainmedic.evidence import Evidence, Location, Report
 from trainmedic.history import facts, marks
 from trainmedic.history.facts import Facts
@@ -50,7 +50,7 @@ def of(report: Report, evidence: Evidence, folder: Path, written: float | None =
         started_at=(started_at if started_at.tzinfo else started_at.astimezone()).replace(microsecond=0),
         attempt=report.attempts,
         folder=os.fsencode(folder).decode(errors="replace"),
-        summary=identity.scrub(report.summary),
+        summary=secrets.scrub(report.summary),
         location=next(iter(report.locations), None),
         facts=facts.of(report, evidence),
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from trainmedic.collect import identity
+from trainmedic.collect import secrets
 from trainmedic.diagnose import words
 from trainmedic.diagnose.reports import blamed
 from trainmedic.evidence import Evidence, Location, Native, Report
@@ -61,7 +61,7 @@ def of(report: Report, evidence: Evidence) -> Marks:
     if report.native:
         return Marks(cause, _crash(report.native), place if _needs_line(report, evidence) else "")
     hosts = {evidence.host, *(culprit.host for culprit in report.culprits)}
-    error = _gist(identity.scrub(_message(report, evidence)), hosts)
+    error = _gist(secrets.scrub(_message(report, evidence)), hosts)
     if cause == "unknown" and not error:
         error = f"status {report.job_exit_status} of {_program(evidence.command)}"
     return Marks(cause, error, "" if cause in _LINE_IS_CHANCE else place)

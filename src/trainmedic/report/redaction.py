@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from trainmedic.evidence.dossier import Dossier
+from trainmedic.evidence.dossier import Dossier, Fact
 from trainmedic.report import names
 
 _OUR_WORDS = frozenset(("cause", "certainty", "stopped_by", "role", "phase", "unit"))
@@ -29,17 +29,18 @@ _VERSION = re.compile(r"(?:\bnvidia[\w-]+|\blib[\w.+-]+) \(?(\d[\d., x]*)")
 
 def redact(dossier: Dossier, hosts: Iterable[str], homes: Mapping[str, str], scrub: Callable[[str], str]) -> Dossier:
     """`homes` are by user name. `scrub` masks secrets."""
-    texts: dict[str, None] = {}
+    dossier = _without_secrets(dossier, scrub)
+    texts = dict.fromkeys(f"{fact.name}={fact.value}" for fact in dossier.variables)
     _rewritten(dossier, lambda text: texts.setdefault(text) or text)
     everything = "\n".join(texts)
     hosts = [*hosts, *(one.host for one in dossier.verdict.culprits), *_hosts_in(everything, dossier)]
     hosts += _long_forms(hosts, everything)
-    users = [*homes, *_found((names.HOME, names.OWN_FOLDER, names.ASSIGNED_USER), everything)]
+    users = [*homes, *_found(names.USER_PLACES, everything)]
     versions = {fact.value for fact in (*dossier.packages, *dossier.environment)}
     versions.update(word for listed in _VERSION.findall(everything) for word in re.findall(r"[\d.]+\d", listed))
     mask = _Mask(hosts, users, homes, versions)
 
-    clean: Dossier = _rewritten(dossier, lambda text: mask.apply(scrub(text)))
+    clean: Dossier = _rewritten(dossier, mask.apply)
     # Under these labels even an ordinary word is a host.
     for index, fact in enumerate(dossier.run):
         if fact.name in ("Host", "Hosts"):
@@ -48,6 +49,13 @@ def redact(dossier: Dossier, hosts: Iterable[str], homes: Mapping[str, str], scr
         if detail.label == "Host":
             clean.verdict.details[index] = structs.replace(detail, text=mask.apply_to_hosts(detail.text))
     return structs.replace(clean, is_redacted=True)
+
+
+def _without_secrets(dossier: Dossier, scrub: Callable[[str], str]) -> Dossier:
+    """It may take a variable's name to tell that its value is one."""
+    clean: Dossier = _rewritten(dossier, scrub)
+    variables = [Fact(one.name, scrub(f"{one.name}={one.value}").partition("=")[2]) for one in clean.variables]
+    return structs.replace(clean, variables=variables)
 
 
 def _rewritten(value: Any, change: Callable[[str], str]) -> Any:
@@ -61,8 +69,9 @@ def _rewritten(value: Any, change: Callable[[str], str]) -> Any:
     return value
 
 
-def _found(patterns: Iterable[str | re.Pattern[str]], text: str) -> list[str]:
-    return [match["name"] for pattern in patterns for match in re.finditer(pattern, text)]
+def _found(patterns: Iterable[re.Pattern[str]], text: str) -> list[str]:
+    found = (match["name"] for pattern in patterns for match in pattern.finditer(text))
+    return [name for name in found if not names.CODE.fullmatch(name)]
 
 
 def _hosts_in(text: str, dossier: Dossier) -> list[str]:
@@ -70,7 +79,9 @@ def _hosts_in(text: str, dossier: Dossier) -> list[str]:
         one for told in dossier.verdict.seen_before for pair in names.HOSTS_IN_HISTORY.findall(told) for one in pair
     )
     earlier = [host.split()[0] for hosts in listed for host in hosts.split(", ") if host.strip(". ")]
-    return [*earlier, *_found(names.HOST_PLACES, text)]
+    # The first of a range stands for it, as a host is found with its siblings.
+    nodes = re.sub(r"\[(\d+)[\d,-]*\]", r"\1", ",".join(_found([names.NODE_LIST], text)))
+    return [*earlier, *_found(names.HOST_PLACES, text), *re.findall(names.HOST, nodes)]
 
 
 def _long_forms(hosts: Iterable[str], text: str) -> list[str]:
@@ -121,7 +132,7 @@ class _Mask:
         self._pattern = re.compile(
             "|".join(
                 (
-                    r"(?P<login>(?<=://)[^/\s@]+(?=@))",
+                    r"(?P<login>(?<=://)[^/\s]+(?=@)|(?:(?<=-u )|(?<=--user ))[\w.@-]+:\*\*\*)",
                     rf"(?P<email>{_EMAIL})",
                     rf"(?P<own>{_PATH_START}{home}(?![\w-]|\.\w))",
                     rf"(?P<home>{_PATH_START}{names.FOLDERS}{names.HOME})",
@@ -129,7 +140,8 @@ class _Mask:
                     rf"(?P<ip>{_IP})",
                     rf"(?P<host>{_START}(?:(?:{host}|(?<![\w-])[\w-]+)\.{domain}|{full}|{host}){_END}"
                     rf"|(?<![\w.-]){plain_host}(?=:\d))",
-                    rf"(?P<to_host>{names.BEFORE_HOST})(?P<plain_host>{plain_host})(?![\w-]| \d)",
+                    rf"(?P<to_host>{names.BEFORE_HOST})(?!{full}|{names.PUBLIC_HOST.pattern})"
+                    rf"(?P<plain_host>{plain_host})(?![\w-]| \d)",
                     rf"(?P<user>{_START}{_any_of(re.escape(one) for one in users if not names.is_ordinary(one))}{_END}"
                     rf"|(?<![\w.-]){names.USER}(?=@(?:{host}|{plain_host}|{_IP}){_END}))",
                     rf"(?P<to_user>{names.BEFORE_USER}|/scratch\w?/|/nobackup/|/pytest-of-|/torchinductor_)"

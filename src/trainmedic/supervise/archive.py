@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import os
+import sys
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -9,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from trainmedic import diagnose, report
-from trainmedic.collect import sources
+from trainmedic.collect import secrets, sources
 from trainmedic.collect.deadline import within
 from trainmedic.diagnose.dossier import stacks
 from trainmedic.diagnose.reports import locate
@@ -82,4 +84,8 @@ class Archive:
 def _encode(evidence: Evidence, verdict: Report | None) -> dict[str, bytes]:
     """The report first: on a nearly full disk it is the one to have."""
     files = {folder.REPORT: report.to_json(verdict)} if verdict else {}
-    return files | {folder.EVIDENCE: folder.encode(evidence)}
+    files[folder.EVIDENCE] = folder.encode(evidence)
+    # An error may quote a secret with nothing around it to say what it is.
+    for secret in secrets.handed_to(sys.argv, os.environ):
+        files = {name: content.replace(secret.encode(), secrets.MASK.encode()) for name, content in files.items()}
+    return files

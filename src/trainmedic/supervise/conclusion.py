@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from trainmedic import diagnose
-from trainmedic.collect import identity
+from trainmedic.collect import secrets
 from trainmedic.collect.deadline import FOR_EVER, until
 from trainmedic.evidence import Process
 from trainmedic.logs import catalogue, tracebacks
@@ -52,7 +52,7 @@ class Conclusion:
 
     def _gather_output(self) -> None:
         tail = self._job.relay.tail()
-        self._evidence.output = identity.scrub(tail[-KEPT_OUTPUT_CHARS:])
+        self._evidence.output = secrets.scrub(tail[-KEPT_OUTPUT_CHARS:])
         self._evidence.printed = tracebacks.find_tracebacks(tail)[-KEPT_TRACEBACKS:]
         seen = diagnose.judge(self._evidence, catalogue.load()) if self._evidence.exit_status else None
         if seen and seen.cause == "unknown" and not seen.locations:  # a line that the probe saw beats any in the output

@@ -8,7 +8,7 @@ import socket
 import time
 from collections.abc import Awaitable, Callable, Collection
 
-from trainmedic.collect import identity, snapshots, stacks
+from trainmedic.collect import secrets, snapshots, stacks
 from trainmedic.collect.crashes import Crashes, Held, open_echo
 from trainmedic.collect.probes import Probes
 from trainmedic.collect.tree import Tree
@@ -76,7 +76,7 @@ class Job:
         output = self.relay.tail()[-LAST_OUTPUT_CHARS:]
         dump = await held.release()
         tracebacks.read_dump(dump, crash)
-        crash.last_output = identity.scrub(output) if crash.signal == signal.SIGABRT else ""
+        crash.last_output = secrets.scrub(output) if crash.signal == signal.SIGABRT else ""
         if echo is not None:
             with contextlib.suppress(OSError), os.fdopen(echo, "w") as file:
                 file.write(tracebacks.without_probe(dump))

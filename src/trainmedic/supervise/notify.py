@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from trainmedic.collect import identity
+from trainmedic.collect import secrets
 from trainmedic.collect.deadline import until
 from trainmedic.evidence import Report
 from trainmedic.report import terminal, to_json
@@ -133,7 +133,7 @@ def _message(kind: Kind, report: Report | None, text: str, folder: Path) -> dict
     if report:
         parts.append(report.summary if cause == "none" else terminal.render(report, terminal.Style()).rstrip())
     parts.append(terminal.plain(f"Evidence: {folder}"))
-    body = _MENTION.sub("\u200b", identity.scrub("\n".join(parts)))
+    body = _MENTION.sub("\u200b", secrets.scrub("\n".join(parts)))
     return {"level": level, "title": f"trainmedic on {socket.gethostname()}: {news}", "body": body}
 
 
