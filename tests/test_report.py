@@ -5,6 +5,7 @@ import os
 import pty
 import re
 import shutil
+import signal
 import subprocess
 
 import msgspec
@@ -15,7 +16,7 @@ from report_runs import HOSTILE, SAVED, dossier_of, hostile_run, large_run, samp
 from scenes import Scene
 
 from trainmedic.commands import main
-from trainmedic.evidence import Evidence, Snapshot, Stop, folder
+from trainmedic.evidence import Ending, Evidence, Interruption, Snapshot, Stop, folder
 from trainmedic.evidence.dossier import Fact
 from trainmedic.report import markdown, page
 from trainmedic.viewing import viewer
@@ -118,6 +119,44 @@ def test_the_error_of_a_defunct_rank_is_shown_though_it_never_died_of_it():
 def test_who_waits_for_whom():
     assert waits(dossier_of(SAVED["nan_skip"])) == {"rank 1": ["ranks 0, 2"], "ranks 0, 2": ["rank 1"]}
     assert waits(dossier_of(SAVED["loader_stuck"])) == {"rank 1": [], "ranks 0, 2": ["rank 1"]}
+
+
+def signalled(tmp_path, delay_s):
+    """The stuck loader, had SIGTERM ended it `delay_s` after its last snapshot and before any verdict."""
+    evidence = folder.load(SAVED["loader_stuck"])
+    time = evidence.stall[-1].time + delay_s
+    evidence.stop, evidence.is_stalled, evidence.exit_status = None, False, 143
+    evidence.interruption = Interruption(time, signal.SIGTERM)
+    for number, process in enumerate(evidence.processes.values(), 1):
+        process.ending = Ending(max(time, evidence.stall[-1].time) + number / 100, -signal.SIGTERM)
+    (tmp_path / "evidence.json").write_bytes(folder.encode(evidence))
+    return dossier_of(tmp_path)
+
+
+def test_a_stall_that_a_time_limit_cut_short_is_shown_without_blame(tmp_path):
+    dossier = signalled(tmp_path, 1)
+    assert (dossier.verdict.cause, waits(dossier)) == ("killed", {"rank 1": [], "ranks 0, 2": ["rank 1"]})
+    assert any("data worker" in group.who for group in dossier.stacks if not group.is_minor)
+    for text in (markdown.render(dossier), page.render(dossier)):
+        assert "may have been only a slow step" in text
+        assert "at fault" not in text and "died of" not in text
+
+
+def test_a_stall_from_another_time_is_not_passed_off_as_the_signals(tmp_path):
+    assert signalled(tmp_path, -60).moment.endswith("when the job had already been sent SIGTERM")
+    long_ago = signalled(tmp_path, 600)
+    assert (long_ago.parties, long_ago.stacks) == ([], [])
+
+
+def test_ranks_that_torchrun_restarted_count_once(run):
+    evidence = folder.load(run)
+    for process in [one for one in evidence.processes.values() if one.membership]:
+        environment = process.environment | {"TORCHELASTIC_RESTART_COUNT": "1"}
+        evidence.processes[process.pid + 1000] = msgspec.structs.replace(
+            process, pid=process.pid + 1000, environment=environment
+        )
+    (run / "evidence.json").write_bytes(folder.encode(evidence))
+    assert Fact("Ranks", "3") in dossier_of(run).run
 
 
 def test_a_real_run_keeps_its_source_lines_and_its_attempts(lab, report):

@@ -19,7 +19,6 @@ _PLAIN = re.compile(rf"\(?{_WORD}\)?[,.;:?]?")
 
 
 def render(dossier: Dossier) -> str:
-    stacks = [group for group in dossier.stacks if not group.is_minor] or dossier.stacks[:3]
     output = [phrases.clip(line, MAX_LINE_CHARS) for line in dossier.output.split("\n")[-MAX_OUTPUT_LINES:]]
     command = [Fact("Command", dossier.command)] if dossier.command else []
     environment = [*_aligned([*command, *dossier.run, *dossier.environment]), *_assigned(dossier.variables, "=")]
@@ -30,7 +29,7 @@ def render(dossier: Dossier) -> str:
         *_section("Events", _bullets(f"At {phrases.clock(one.time_s)}: {_prose(one.text)}" for one in dossier.events)),
         *_section("Environment", _block(_fitting(environment, _ROOM["environment"]))),
         _bullets(f"**{one.name.capitalize()}** {_prose(one.value)}" for one in dossier.findings),
-        _folded("Stacks, innermost frame first", "\n\n".join(_fitting(map(_stack, stacks), _ROOM["stacks"]))),
+        _folded("Stacks, innermost frame first", "\n\n".join(_fitting(_stacks(dossier), _ROOM["stacks"]))),
         _folded("The end of the output", _block(_fitting(output[::-1], _ROOM["output"])[::-1])),
         _folded("Packages", _block(_fitting(_assigned(dossier.packages, "=="), _ROOM["packages"]))),
         f"Written by `trainmedic report{' --redact' * dossier.is_redacted}`.",
@@ -65,6 +64,12 @@ def _parties(dossier: Dossier) -> Iterator[str]:
         place = f" at {_code(phrases.place(party.location))}" if party.location else ""
         said = f"**{party.who}**{' (at fault)' * (party.role == 'culprit')} {_prose(party.doing)}{place}."
         yield " ".join((said, *phrases.awaited(dossier.parties, index)))
+
+
+def _stacks(dossier: Dossier) -> Iterator[str]:
+    if dossier.stacks and dossier.moment and not dossier.parties:
+        yield f"Threads were seen {dossier.moment}."
+    yield from map(_stack, [group for group in dossier.stacks if not group.is_minor] or dossier.stacks[:3])
 
 
 def _stack(group: StackGroup) -> str:
@@ -134,7 +139,7 @@ def _in_sentence(run: str) -> str:
     """As code, but for the comma or full stop after it."""
     if run in (",", "."):
         return run
-    return _code(run[:-1]) + run[-1] if run[-1] in ",." else _code(run)
+    return _code(run[:-1]) + run[-1] if run[-1] in ",." and not run.endswith("..") else _code(run)
 
 
 def _prose(text: str, has_code: bool = False) -> str:

@@ -22,7 +22,7 @@ def of_run(subject: Subject) -> list[Fact]:
     hosts = [node.host for node in evidence.nodes.values()] or [evidence.host]
     hosts = list(dict.fromkeys(filter(None, [*hosts, *(one.host for _, one in subject.timelines)])))
     tracked = {track.rank for _, one in subject.timelines for track in one.ranks} - {None}
-    ranks = sum(world.size or len(world.ranks) for world in worlds) or len(tracked)
+    sizes = sorted({world.size or len(world.ranks) for world in worlds} or {len(tracked)})
     status = subject.verdict.job_exit_status
     ending = {"trainmedic": "stopped by trainmedic", "signal": "ended by a signal", None: ""}[
         subject.verdict.stopped_by
@@ -32,7 +32,7 @@ def of_run(subject: Subject) -> list[Fact]:
             "Started": re.sub(r"T([\d:]+)(?:\.\d+)?", r" \1 ", evidence.started_at).strip(),
             "Lasted" if subject.has_ended else "Recorded for": words.duration(subject.lasted_s),
             "End": ending or ("" if status is None else f"exit status {status}"),
-            "Ranks": f"{ranks:,}" if ranks else "",
+            "Ranks": " and ".join(f"{size:,}" for size in sizes if size),
             "Host" if len(hosts) == 1 else "Hosts": words.some(hosts),
             "Attempt": str(evidence.attempt) if evidence.attempt > 1 else "",
         }

@@ -67,6 +67,13 @@ def _is_bystander(subject: Subject, process: Process) -> bool:
     return not subject.is_at_fault(process) and subject.roster.owner(process) is not process
 
 
+def _holds_up_a_batch(subject: Subject, process: Process, stack: Stack) -> bool:
+    """Whether it is a data worker at work, while its rank waits for a batch."""
+    owner = subject.roster.owner(process) if process.data_worker else None
+    above = subject.snapshot.samples.get(owner.pid) if owner and subject.snapshot else None
+    return above is not None and code.is_waiting_for_batch(above.stack) and not code.is_idle_worker(stack)
+
+
 def _failed(subject: Subject) -> Iterator[_Sighting]:
     for failure in subject.failures:
         process, is_minor = failure.process, _is_bystander(subject, failure.process)
@@ -97,7 +104,7 @@ def _live(subject: Subject) -> Iterator[_Sighting]:
     for pid, sample in subject.snapshot.samples.items() if subject.snapshot else ():
         if (process := subject.evidence.processes.get(pid)) is None:
             continue
-        is_minor = _is_bystander(subject, process)
+        is_minor = _is_bystander(subject, process) and not _holds_up_a_batch(subject, process, sample.stack)
         what = "main thread" if sample.state in "RS" else f"main thread, which {picture.activity(process, sample)}"
         yield _Sighting(process, what, sample.stack, "", sample.native, is_minor)
         for thread in sample.threads:

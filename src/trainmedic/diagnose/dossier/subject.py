@@ -7,10 +7,12 @@ from trainmedic.diagnose import failures, words
 from trainmedic.diagnose.finding import Case
 from trainmedic.diagnose.reports import blamed
 from trainmedic.diagnose.roster import NEVER
-from trainmedic.evidence import Process, Report, Snapshot
+from trainmedic.evidence import Interruption, Process, Report, Snapshot
 from trainmedic.evidence.timeline import Timeline
 
 _HANGS = ("rank-stuck", "rank-frozen", "dataloader-stuck", "rendezvous-failed", "exit-hang", "collective-timeout")
+_IN_TRANSIT_S = 1.0  # a scheduler may signal the ranks before us
+_STALE_S = 30.0  # a stall that lasts is sampled far more often
 
 
 class Subject:
@@ -26,7 +28,14 @@ class Subject:
         found = [] if verdict.cause == "none" else failures.of_job(case, evidence.stop.time if evidence.stop else NEVER)
         found += [one.symptom for one in found if one.symptom]  # the error that the user saw
         found += self._errors_named({failure.process.pid for failure in found if failure.error})
-        self.failures = sorted(found, key=lambda failure: failure.time)
+        self.failures = sorted(filter(self._is_news, found), key=lambda failure: failure.time)
+
+    def _is_news(self, failure: failures.Failure) -> bool:
+        """After a signal to the whole job, the rank that happens to die first is no different from the rest."""
+        signal = self.evidence.interruption
+        if signal is None or failure.time < signal.time - _IN_TRANSIT_S or self.is_at_fault(failure.process):
+            return True
+        return failure.kind == "crash" or bool(failure.error and self.roster.owner(failure.process))
 
     def _errors_named(self, but_for: set[int]) -> Iterator[failures.Failure]:
         """A rank may hang after its error, or turn defunct, and so never fail of it."""
@@ -75,6 +84,8 @@ class Subject:
         is_hung = evidence.stop or (interruption and interruption.during_hang)
         if evidence.stall and (is_hung or (evidence.exit_status is None and evidence.is_stalled)):
             return evidence.stall[-1]
+        if self._cut_short_by:
+            return self._stall_at(self._cut_short_by.time)
         failed = self.failures[0].time if self.failures else NEVER
         since = (self.last_progress or -NEVER) - failures.LAG_S
         stalls = [one for one in (*evidence.before_failure, *evidence.stall) if since <= one.time <= failed]
@@ -84,13 +95,30 @@ class Subject:
         return (stall or at_failure) if was_hung or evidence.partial_stop else at_failure
 
     @property
+    def _cut_short_by(self) -> Interruption | None:
+        """The signal, if it is all that the verdict says."""
+        return self.evidence.interruption if self.verdict.cause == "killed" else None
+
+    def _stall_at(self, time: float) -> Snapshot | None:
+        """As seen before `time`, if that was kept."""
+        since = max(self.last_progress or -NEVER, time - _STALE_S)
+        stalls = [one for one in (*self.evidence.before_failure, *self.evidence.stall) if one.time >= since]
+        return max(stalls, key=lambda one: (one.time <= time, one.time), default=None)
+
+    @property
     def moment(self) -> str:
         if self.snapshot is None:
             return ""
         when = f"{words.duration(self.snapshot.time - self.evidence.started)} into the run"
         if self.snapshot is self.evidence.at_failure:
             return f"{when}, just after a process had failed"
-        return f"{when}, after {words.duration(self.snapshot.stalled_s)} without progress"
+        stalled = f"after {words.duration(self.snapshot.stalled_s)} without progress"
+        if signal := self._cut_short_by:
+            name = words.signal_name(signal.signal)
+            if self.snapshot.time > signal.time:
+                return f"{when}, {stalled}, when the job had already been sent {name}"
+            return f"{when}, before {name} came and {stalled}, which may have been only a slow step"
+        return f"{when}, {stalled}"
 
     @cached_property
     def lasted_s(self) -> float:
