@@ -16,7 +16,7 @@ from report_runs import HOSTILE, SAVED, dossier_of, hostile_run, large_run, samp
 from scenes import Scene
 
 from trainmedic.commands import main
-from trainmedic.evidence import Ending, Evidence, Interruption, Snapshot, Stop, folder
+from trainmedic.evidence import Crash, Ending, Evidence, Incident, Interruption, Snapshot, Stop, folder
 from trainmedic.evidence.dossier import Fact
 from trainmedic.report import markdown, page
 from trainmedic.viewing import viewer
@@ -109,6 +109,28 @@ def test_a_crash_comes_before_the_error_that_it_caused():
     assert ("rank 1", "raised EOFError") in [(one.who, one.what) for one in others]
 
 
+def test_events_tell_a_failure_from_its_consequences():
+    told = [event.text for event in dossier_of(SAVED["segv_helper_eof"]).events]
+    assert told[1:3] == ["Rank 1 raised EOFError.", "Ranks 0, 2 raised RuntimeError on losing contact with a peer."]
+    assert "crashed" in told[0] and not any("progress" in text for text in told)
+
+
+def test_a_warning_is_not_dated_as_what_it_tells_of(run):
+    evidence = folder.load(run)
+    evidence.incidents = [Incident(evidence.started + 3, "Rank 1 skipped a step.")]
+    (run / "evidence.json").write_bytes(folder.encode(evidence))
+    text = markdown.render(dossier_of(run))
+    assert "At 3.0 s: trainmedic noted: Rank 1 skipped a step." in text and text.count("skipped a step") == 1
+
+
+def test_a_rank_that_is_held_in_its_crash_is_not_called_blocked(run):
+    evidence = folder.load(SAVED["loader_stuck"])
+    rank = next(one for one in evidence.processes.values() if one.membership and one.membership.rank == 1)
+    rank.crash, rank.ending = Crash(evidence.stall[-1].time - 1), Ending(evidence.stop.time + 1, -signal.SIGSEGV)
+    (run / "evidence.json").write_bytes(folder.encode(evidence))
+    assert ("rank 1", "has crashed") in [(party.who, party.doing) for party in dossier_of(run).parties]
+
+
 def test_the_error_of_a_defunct_rank_is_shown_though_it_never_died_of_it():
     dossier = dossier_of(SAVED["zombie_leader"])
     error = dossier.stacks[0]
@@ -184,6 +206,7 @@ def test_a_run_that_is_still_going_and_then_healthy(lab, report):
     lab.wait_for_files("run0/evidence.json")
     _, text, _ = report(run.folder)
     assert "<h1>No verdict yet</h1>" in text and (run.folder / "timelines").exists()
+    assert "Not seen" not in text
     run.process.stdin.close()
     _, text, _ = report(run.finish().folder)
     assert "<h1>Healthy" in text and "at fault" not in text and 'id="stacks"' not in text

@@ -84,13 +84,14 @@ def read(path: Path, is_redacted: bool) -> Dossier:
     earlier = {int(number): told for number, told in attempts.items() if number.isdecimal() and told}
     try:
         verdict = folder.load_report(path) or diagnose.judge(evidence, signatures)
-        if (damaged := len(list(path.glob(f"{folder.TIMELINES}/[!.]*.json"))) - len(timelines)) > 0:
-            verdict.not_collected.append(f"the samples in {damaged} of the files in {folder.TIMELINES}/: unreadable")
         dossier = assemble(
             evidence, signatures, verdict, [(_delay_s(evidence, one), one) for one in timelines], earlier
         )
     except LookupError as error:
         raise CommandError(f"the evidence in {path} contradicts itself ({error!r}); see report.json") from None
+    if (damaged := len(list(path.glob(f"{folder.TIMELINES}/[!.]*.json"))) - len(timelines)) > 0:
+        gap = f"the samples in {damaged} of the files in {folder.TIMELINES}/: unreadable"
+        dossier.verdict.not_collected.append(gap)
     if not is_redacted:
         return dossier
     hosts = [evidence.host, *(node.host for node in evidence.nodes.values()), *(one.host for one in timelines)]

@@ -61,6 +61,7 @@ class Branch(Struct):
 class Event(Struct, frozen=True):
     time_s: float
     text: str
+    is_notice: bool = False  # the time is when trainmedic said it, and not when it happened
 
 
 class Span(Struct, frozen=True):

@@ -22,11 +22,12 @@ def render(dossier: Dossier) -> str:
     output = [phrases.clip(line, MAX_LINE_CHARS) for line in dossier.output.split("\n")[-MAX_OUTPUT_LINES:]]
     command = [Fact("Command", dossier.command)] if dossier.command else []
     environment = [*_aligned([*command, *dossier.run, *dossier.environment]), *_assigned(dossier.variables, "=")]
+    events = (f"At {phrases.clock(one.time_s)}: {_prose(phrases.event(one))}" for one in dossier.events)
     parts = [
         f"## {phrases.title(dossier)}",
         *_fitting(_verdict(dossier), _ROOM["verdict"]),
         *_section("Ranks", f"Seen {dossier.moment}." if dossier.parties else "", _bullets(_parties(dossier))),
-        *_section("Events", _bullets(f"At {phrases.clock(one.time_s)}: {_prose(one.text)}" for one in dossier.events)),
+        *_section("Events", _bullets(events)),
         *_section("Environment", _block(_fitting(environment, _ROOM["environment"]))),
         _bullets(f"**{one.name.capitalize()}** {_prose(one.value)}" for one in dossier.findings),
         _folded("Stacks, innermost frame first", "\n\n".join(_fitting(_stacks(dossier), _ROOM["stacks"]))),

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from trainmedic.evidence import Location
-from trainmedic.evidence.dossier import Dossier, Party, Unit
+from trainmedic.evidence.dossier import Dossier, Event, Party, Unit
 from trainmedic.report import terminal
 
 
@@ -33,6 +33,10 @@ def notes(dossier: Dossier) -> list[str]:
     verdict = dossier.verdict
     told = (verdict.summary, *(event.text for event in dossier.events))
     return [text for text in verdict.evidence[len(verdict.details) :] if not text.endswith(told)]
+
+
+def event(one: Event) -> str:
+    return f"trainmedic noted: {one.text}" if one.is_notice else one.text
 
 
 def printable(text: str) -> str:

@@ -3,6 +3,8 @@
 import shlex
 from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
+
 from trainmedic.diagnose.dossier import events, facts, lanes, parties, plots, stacks, tree
 from trainmedic.diagnose.dossier.subject import Subject
 from trainmedic.diagnose.finding import Case
@@ -23,6 +25,8 @@ def assemble(
 ) -> Dossier:
     """Each timeline comes with how long after the run it started. `earlier` are the verdicts of earlier attempts."""
     subject = Subject(Case(evidence, catalogue), verdict, timelines)
+    if not subject.has_ended and verdict.cause == "unknown":  # the evidence may be older than the probes' first word
+        verdict = replace(verdict, not_collected=evidence.not_collected)
     groups = stacks.grouped(subject)
     branches, more_processes = tree.branches(subject)
     return Dossier(

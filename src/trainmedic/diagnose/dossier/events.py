@@ -5,21 +5,25 @@ from collections.abc import Hashable, Iterator
 from trainmedic.diagnose import gpus, words
 from trainmedic.diagnose.dossier.subject import Subject
 from trainmedic.diagnose.failures import Failure
+from trainmedic.diagnose.roster import NEVER
 from trainmedic.evidence.dossier import Event
 
 MAX_OF_A_KIND = 6
 
 
 def of(subject: Subject) -> list[Event]:
-    found = sorted((*_course(subject), *_failures(subject), *_gpu_faults(subject)))
-    return [Event(max(time - subject.evidence.started, 0.0), words.sentence(text)) for time, text in found]
+    found = [(time, text, False) for time, text in (*_course(subject), *_failures(subject), *_gpu_faults(subject))]
+    found += ((one.time, one.text, True) for one in subject.evidence.incidents[-MAX_OF_A_KIND:])
+    zero = subject.evidence.started
+    return [Event(max(time - zero, 0.0), words.sentence(text), is_notice) for time, text, is_notice in sorted(found)]
 
 
 def _course(subject: Subject) -> Iterator[tuple[float, str]]:
     evidence = subject.evidence
-    if subject.last_progress is not None and subject.has_ended:
+    # A collective that breaks when a peer fails also looks like progress.
+    failed = subject.failures[0].time if subject.failures else NEVER
+    if subject.last_progress is not None and subject.last_progress < failed and subject.has_ended:
         yield subject.last_progress, "the last progress of any rank" if subject.roster.worlds else "the last progress"
-    yield from ((one.time, one.text) for one in evidence.incidents[-MAX_OF_A_KIND:])
     if evidence.interruption:
         yield evidence.interruption.time, f"the job was sent {words.signal_name(evidence.interruption.signal)}"
     if evidence.partial_stop:
@@ -40,7 +44,7 @@ def _failures(subject: Subject) -> Iterator[tuple[float, str]]:
 
 def _how(failure: Failure) -> str:
     if failure.error:
-        return f"raised {failure.error.name}"
+        return f"raised {failure.error.name}" + " on losing contact with a peer" * (failure.symptom_of == "peer")
     status, crash = failure.status or 0, failure.process.crash
     if failure.kind == "crash":
         number = -status if status < 0 else crash.signal if crash else None

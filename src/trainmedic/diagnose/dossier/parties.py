@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable
 
-from trainmedic.diagnose import code, picture, words
+from trainmedic.diagnose import code, failures, picture, words
 from trainmedic.diagnose.dossier.subject import Subject
 from trainmedic.diagnose.reports import locate
 from trainmedic.diagnose.seats import Seat
@@ -64,6 +64,10 @@ def _groups(subject: Subject, board: Board) -> list[tuple[str, list[Seat]]]:
 
 
 def _exactly(seat: Seat) -> str:
+    crash, ending = seat.process.crash, seat.process.ending
+    died_of_it = ending and -(ending.status or 0) in failures.FATAL_SIGNALS
+    if seat.sample and not seat.wait and crash and crash.time <= seat.time and died_of_it:
+        return "has crashed"  # it is blocked only because we hold it
     return picture.doing(seat, with_size=True) if seat.sample or seat.is_gone else "was not sampled"
 
 
