@@ -66,6 +66,27 @@ def test_text_is_judged_as_the_same_file_is(tmp_path, monkeypatch, frame):
     assert {quote.file for quote in report.quotes} == {"job.log"}
 
 
+def test_a_runs_own_files_stand_for_their_folder(restarted):
+    whole = api.explain(restarted.folder)
+
+    assert api.explain(*restarted.folder.glob("[!.]*")) == whole
+    assert api.explain(restarted.folder / "attempt-1/report.json").cause == "native-crash"
+    assert api.explain(SAVED / "evidence.json") == api.explain(SAVED)
+
+
+@pytest.mark.parametrize("name", ["report.json", "evidence.json"])
+def test_a_stray_copy_of_one_is_not_read_as_a_log(restarted, tmp_path, name):
+    with pytest.raises(api.Error, match="name the run folder"):
+        api.explain(shutil.copy(restarted.folder / name, tmp_path / "copy.json"))
+
+
+def test_arguments_of_the_wrong_type_are_named():
+    with pytest.raises(TypeError, match="driver"):
+        api.doctor(driver=550)
+    with pytest.raises(TypeError, match="not Run"):
+        api.to_json(api.read_run(SAVED))
+
+
 def test_text_that_is_not_valid_unicode_is_read():
     assert api.explain_text("\udcff\nRuntimeError: CUDA error: out of memory").cause == "gpu-oom"
 

@@ -27,6 +27,9 @@ def doctor(
         raise Error("libraries can be examined only on Linux; here the doctor has only --diff")
     if not smoke_timeout_s > 0:
         raise Error(f"smoke_timeout_s is {smoke_timeout_s}; it must be above 0")
+    names = [gpus] if isinstance(gpus, str) else list(gpus)
+    if not all(isinstance(one, str) for one in (*names, driver or "")):
+        raise TypeError('gpus and driver are given as str, as in gpus="sm_86", driver="550.54.15"')
     # These need Linux, and the rest of the API does not.
     from trainmedic.doctor import examine
     from trainmedic.doctor.smoke import check as smoke_test
@@ -36,7 +39,7 @@ def doctor(
         variables=dict(os.environ),
         is_the_jobs_python=python is not None,
         paths=list(map(name_of, paths)),
-        gpus=[gpus] if isinstance(gpus, str) else list(gpus),
+        gpus=names,
         driver=driver,
     )
     try:

@@ -1,6 +1,7 @@
 """The verdict on logs, run folders and text."""
 
 import os
+import re
 import tempfile
 import threading
 from collections.abc import Callable, Iterable
@@ -15,6 +16,10 @@ from trainmedic.logs import catalogue, reader, sources
 from trainmedic.logs.catalogue import Catalogue
 
 Progress = Callable[[int, int | None], object]
+
+_OF_A_RUN = re.compile(r"(?:report|evidence)\.json|report(?:-redacted)?\.html|timelines|panels|nodes")
+_EARLIER = re.compile(r"(?:attempt|earlier)-\d+")
+_OUR_JSON = re.compile(rb'\{\s*"format": ?\d+,\s*"(?:cause|trainmedic|evidence)"')
 
 # Readers share their compiled Hyperscan databases, each of which has scratch space for one scan.
 _reading = threading.RLock()
@@ -34,8 +39,7 @@ def explain(
     if any("\n" in name and not os.path.lexists(name) for name in names):
         raise Error("a path of several lines does not exist; a log's text goes on stdin, or to api.explain_text()")
     known = _catalogue(signatures)
-    folders = [Path(name) for name in names if os.path.exists(os.path.join(name, folder.EVIDENCE))]
-    logs = [name for name in names if Path(name) not in folders]
+    folders, logs = _sorted_out(names)
     evidence = runs.load_evidence(*folders) if folders else Evidence()
     if logs:
         evidence.transcript = _read(logs, known, on_progress)
@@ -67,6 +71,38 @@ def explain_text(text: str, *, name: str = "text", signatures: StrPath | Iterabl
         raise Error(f"cannot write a temporary file: {error.strerror}; set TMPDIR to a folder with room") from None
     transcript.logs[0].name = name
     return _judge(Evidence(transcript=transcript), known)
+
+
+def _sorted_out(names: list[str]) -> tuple[list[Path], list[str]]:
+    """Run folders and logs. A run's own file stands for its folder: read as a log, it would get a wrong verdict."""
+    folders: dict[Path, None] = {}
+    logs = []
+    for name in names:
+        path = Path(name)
+        if name and _is_run(path):
+            folders[path] = None
+        elif _OF_A_RUN.fullmatch(path.name) and _is_run(path.parent) and os.path.exists(path):
+            folders[path.parent] = None
+        elif _is_our_json(path):
+            raise Error(f"{name} is trainmedic's own JSON, and no log; name the run folder that it came from")
+        else:
+            logs.append(name)
+    # DIR/* also names DIR's earlier attempts, which are not further nodes.
+    return [one for one in folders if not (_EARLIER.fullmatch(one.name) and one.parent in folders)], logs
+
+
+def _is_run(path: Path) -> bool:
+    return os.path.exists(path / folder.EVIDENCE)
+
+
+def _is_our_json(path: Path) -> bool:
+    try:
+        if not path.is_file():  # a look into a pipe would take from it
+            return False
+        with path.open("rb") as file:
+            return bool(_OUR_JSON.match(file.read(64)))
+    except OSError:
+        return False
 
 
 def _catalogue(files: StrPath | Iterable[StrPath]) -> Catalogue:
