@@ -54,6 +54,7 @@ def test_a_bare_key_of_wandb_or_aws(key):
         "def login(key=None, use_auth_token=True): pass",
         "if token == eos or not token: raise KeyError('key', 'label')",
         "Missing key: model.layers.0.weight; backward pass: 3 s; eos_token='</s>' tokenizer=gpt2 PWD=/work",
+        '{"bos_token_id": 1, "image_token_id": 32000} loss/token: 2.31 KeyError for key: 17',
         "password:\nTraceback",
         "hf_hub_download_with_retries docker run -u 1000:1000 http://h:80/a@b",
         f"commit {'0123abcd' * 5} snapshots/{'0123abcd' * 5}/config.json",

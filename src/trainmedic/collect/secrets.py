@@ -12,7 +12,7 @@ _SURE_NAME = re.compile(
     r"|(?:^|(?:db|user|admin|sql|pg|postgres|redis|smtp|proxy)_?)(?:pass|pwd)|(?:github|gitlab|gh|hf)_pat)"
     r"(?:_(?:key|base|id|value|str|read|write))*$"
 )
-_OF_A_MODEL = re.compile(r"(?:^|_)(?:eos|bos|pad|unk|sep|cls|mask|blank|stop|next|per|first|last)_token$")
+_OF_A_MODEL = re.compile(r"(?:^|_)(?:eos|bos|pad|unk|sep|cls|mask|blank|stop|next|per|first|last)_token$|token_id$")
 
 _GAP = r"(?:[ \t]|\x1b\[[\d;]*m)*"  # a pretty-printer colours names and values
 _QUOTE = r"""\\{0,3}["']"""  # escaped, in JSON inside a string
@@ -34,6 +34,7 @@ _CODE = re.compile(
     r"|[A-Za-z_.]*[(\[](?:[^()\[\]\n]|[(\[][^()\[\]\n]*[)\]]){0,400}[)\]](?![^\s,.:;()\[\]}])"
 )
 _STRING = re.compile(r"""(["'])(.*?)\1""")
+_FIGURE = re.compile(r"\d{1,5}(?:\.\d+)?")
 _IDENTIFIER = re.compile(r"[A-Za-z_]+(?:\.(?:[A-Za-z_]+|\d{1,3}))*")
 
 _START = r"(?:(?<![A-Za-z0-9])|(?<=\dm)|(?<=\\[nt])|(?<=%3D|%20))"  # an escape may end in a letter
@@ -121,7 +122,9 @@ def _value_after(label: re.Match[str]) -> tuple[int, int, str] | None:
         is_lookup = is_general and code[0].endswith("]")
         return None if is_lookup else (*code.span(), _STRING.sub(_unless_a_variable, code[0]))
     bare = (_COOKIES if name and name.lower().endswith("cookie") else _BARE).match(text, at)
-    if not bare or (is_general and (name == "key" or sign == " =") and _is_plain(bare["value"])):
+    if not bare or (is_general and _FIGURE.fullmatch(bare["value"])):
+        return None
+    if is_general and (name == "key" or sign == " =") and _is_plain(bare["value"]):
         return None
     return *bare.span("value"), MASK
 
