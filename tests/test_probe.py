@@ -54,6 +54,24 @@ def test_a_helpers_crash_is_tied_to_its_rank(lab, python, method):
     assert run.report["native"]["library"]
 
 
+def test_a_burst_of_handled_errors_does_not_crowd_out_the_fatal_one(lab):
+    source = """
+        import time, traceback
+        exec(compile("def f(n, g): return f(n - 1, g) if n else g()", "/site-packages/" + "x" * 120, "exec"))
+        def decode():
+            try: f(60, lambda: 1 / 0)
+            except ZeroDivisionError: raise OSError("cannot decode")
+        time.sleep(1.1)
+        for _ in range(20):
+            try: f(60, decode)
+            except OSError: traceback.format_exc()
+            time.sleep(0.004)
+        raise RuntimeError("the last straw")
+    """
+
+    assert "RuntimeError: the last straw" in lab.run(lab.python(source)).report["summary"]
+
+
 def test_a_hang(lab, python):
     source = (
         "import threading, time\nthreading.Thread(target=time.sleep, args=(600,)).start()\ntime.sleep(600)  # <- fault"

@@ -13,9 +13,10 @@ import msgspec
 import pytest
 from forge import Nvml
 from harness import TRAINMEDIC, marked_lines, rigged, wait_for
-from nodes import Nodes
+from nodes import Nodes, with_set_up
 
 from trainmedic.evidence import Frame, folder
+from trainmedic.evidence.environment import Gpu
 from trainmedic.evidence.panel import Activity, Panel, Row
 from trainmedic.report import table, terminal
 
@@ -46,13 +47,13 @@ def test_a_straggler_is_marked_and_then_warned_of(lab):
     run = lab.start(rigged(lab, STRAGGLER, "launch(main, 3)"))
     ((_, line),) = marked_lines(lab.folder / "job.py")
 
-    shown = top_showing(lab, rf"^> +1 +\d+ +\d+ ms +\d+% +\d+ MiB +sleeps +job.py:{line} fetch", run.folder)
+    shown = top_showing(lab, rf"^> +1 +\d+ +[\d.]+ m?s +\d+% +\d+ MiB +sleeps +job.py:{line} fetch", run.folder)
     assert len(re.findall(r"^> +\d", shown, re.MULTILINE)) == 1
     run.wait_for_stderr("The others keep waiting for rank 1:")
     lab.write("over", "")
 
     assert (run.finish().status, run.report["cause"], run.report["culprits"]) == (0, "none", [])
-    assert f"It mostly sleeps at job.py:{line} in fetch" in run.stderr
+    assert f"Meanwhile it sleeps at job.py:{line} in fetch" in run.stderr
     assert run.stderr.count("trainmedic: ") == 3
     assert any("keep waiting for rank 1" in text for text in run.report["evidence"])
     (timeline,) = folder.load_timelines(run.folder)
@@ -96,6 +97,18 @@ def test_in_a_stall_it_shows_who_waits_for_whom_and_at_the_end_the_verdict(lab):
     run.finish()
 
     assert re.search(r"^Ended after .*\ntrainmedic: Exception .*AssertionError: enough", top(lab).stdout, re.DOTALL)
+
+
+def test_a_later_phases_optimizer_takes_over_the_count_and_a_gans_second_does_not(lab):
+    source = """
+        warm_up, main, critic = (torch.optim.SGD(network().parameters(), lr=0.1) for _ in range(3))
+        for optimizers, steps in (([warm_up], 5), ([main], 40), ([critic] * 5 + [main], 10)):
+            for optimizer in optimizers * steps:
+                optimizer.step()
+    """
+    run = lab.run(rigged(lab, source, "pass"))
+
+    assert re.search(r"^ +- +55 ", top(lab, run.folder).stdout, re.MULTILINE)
 
 
 def test_in_a_deadlock_it_marks_the_rank_that_is_out_of_step(lab):
@@ -185,10 +198,42 @@ def test_a_large_job_fits_the_screen_with_its_marked_rank_on_it():
     panels = [panel(range(8 * node, 8 * node + 8), host=f"n{node}") for node in range(2048)]
     view = table.View(panels, marked=frozenset([id(panels[1500].rows[3])]))
 
-    lines = table.render(view, terminal.Style(80), height=24, first=100)
+    lines, _ = table.render_part(view, terminal.Style(80), height=24, first=100)
+    end, _ = table.render_part(view, terminal.Style(80), height=24, first=10**6)
 
     assert len(lines) <= 24 and max(map(len, lines)) <= 80
     assert [line.split()[:3] for line in lines[4:6]] == [[">", "12003", "n1500"], ["100", "n12", "-"]]
+    assert end[-3].split()[0] == "16383"
+
+
+def test_gpu_columns_give_way_to_what_a_rank_does():
+    panels = [panel([rank], host=f"gpu-node-{rank:04}") for rank in range(2)]
+    for one in panels:
+        one.gpus, one.rows[0].gpus = [Gpu(0, load_percent=99, power_w=301, power_limit_w=700, used_bytes=2**35)], (0,)
+
+    narrow, wide = (table.render(table.View(panels), terminal.Style(width))[-1] for width in (80, 160))
+
+    assert "99%  waits in barrier" in narrow and "99%  301/700 W    32.0 GiB  waits in barrier" in wide
+
+
+def test_a_run_that_was_lost_with_its_host_does_not_hide_the_one_that_ended(lab):
+    lab.run(["false"], folder=False)
+    lost = lab.folder / "trainmedic-runs/lost"
+    lost.mkdir()
+    (lost / "evidence.json").write_text("{}")
+
+    assert "ended with status 1" in top(lab).stdout
+
+
+def test_a_supervisor_that_is_killed_before_its_restart_has_ended(lab):
+    slow = with_set_up(
+        "from trainmedic.supervise import readiness as r; r.wait = lambda *_: __import__('asyncio').sleep(600)"
+    )
+    run = lab.start(["sh", "-c", "kill -SEGV $$"], "--restarts", "1", prefix=slow)
+    top_showing(lab, "^About to restart", run.folder)
+    run.process.kill()
+
+    assert "SIGSEGV" in top_showing(lab, "^Ended after", run.folder)
 
 
 def test_the_jobs_text_stays_text_and_a_damaged_panel_is_left_out(lab):
@@ -216,4 +261,4 @@ def test_memory_that_grows_toward_a_cgroups_limit_is_warned_of_before_the_kill(l
     lab.write("over", "")
 
     run.finish().assert_verdict("host-oom")
-    assert f"Most of all pid {run.evidence['root']} grew" in run.stderr
+    assert f"Of that, pid {run.evidence['root']} took" in run.stderr

@@ -84,6 +84,37 @@ def test_a_long_evaluation_on_one_rank_is_no_straggling(step_s):
     assert gaits[0].step_s == pytest.approx(step_s, rel=0.02)
 
 
+def in_epochs(training_s, evaluation_s):
+    """Two ranks with the same steps of 0.25 s. Between epochs rank 0 evaluates."""
+    trains, evaluates = (Activity("working", "sleeps", Frame("a.py", line, "main")) for line in (7, 8))
+    gaits, chance, now = [Gait(RankTrack(rank, rank)) for rank in range(2)], random.Random(0), 0.0
+    while now < 3000:
+        now += chance.uniform(0.7, 1.3)
+        epoch, at = divmod(now, training_s + evaluation_s)
+        trained_s = min(at, training_s) // 0.25 * 0.25
+        stepped = int((epoch * training_s + trained_s) * 4), now - at + trained_s
+        for gait, pause in zip(gaits, (evaluates, WAITING), strict=True):
+            gait.note(trains if at < training_s else pause, stepped, now)
+        rows = [row(rank, gait.waits, gait.step_s, busy=gait.busy) for rank, gait in enumerate(gaits)]
+        yield from stragglers.find(rows, stragglers.TO_WARN)
+
+
+def test_the_first_looks_of_a_pause_do_not_count_either():
+    assert not list(in_epochs(10, 10))
+
+
+def test_the_line_is_where_the_straggler_differs_and_not_where_it_is_most():
+    assert next(in_epochs(2.5, 1.5)).phrase().endswith("Meanwhile it sleeps at a.py:8 in main")
+
+
+def test_gathering_a_checkpoint_is_no_leak():
+    timeline = Timeline(host="a", started_at="", ranks=[RankTrack(0, 1)])
+    for now in range(130):
+        timeline.memory.append(MemoryPoint(now, (35 + 2 * min(max(now - 100, 0), 20)) * GIB, 100 * GIB))
+        timeline.ranks[0].points.append(RankPoint(now, "working", min(now, 100), GIB))
+        assert leaks.find(timeline) is None
+
+
 def test_a_month_of_points_stays_small_and_evenly_spread():
     series, month = [], 30 * 86_400
     for now in range(0, month, 10):
@@ -98,7 +129,7 @@ def first_growth(used_gib, seconds, every_s=1, steps=1, rank_gib=lambda now: 1):
     timeline = Timeline(host="a", started_at="", ranks=[RankTrack(3, 1)])
     for now in range(0, seconds, every_s):
         extend(timeline.memory, MemoryPoint(now, int(used_gib(now) * GIB), 100 * GIB))
-        extend(timeline.ranks[0].points, RankPoint(now, "working", steps, int(rank_gib(now) * GIB)))
+        extend(timeline.ranks[0].points, RankPoint(now, "working", steps * now, int(rank_gib(now) * GIB)))
         if growth := leaks.find(timeline):
             return growth
     return None
@@ -106,7 +137,8 @@ def first_growth(used_gib, seconds, every_s=1, steps=1, rank_gib=lambda now: 1):
 
 def test_a_slow_leak_under_the_epochs_ups_and_downs_is_seen_hours_ahead():
     growth = first_growth(lambda now: 30 + now / 1800 + now % 600 / 200, 35 * 3600, every_s=10)
-    assert growth.track is None
+    assert "look at data workers" in growth.phrase("a")
+    assert growth.phrase("a", sees_all_ranks=False).endswith("Of that, rank 3 took 0 bytes")
     assert growth.left_s == pytest.approx((100 - 30 - growth.now.time_s / 1800) * 1800, rel=0.3)
     assert growth.left_s > 10 * 3600
 
@@ -115,7 +147,7 @@ def test_a_fast_leak_names_its_rank():
     growth = first_growth(lambda now: 30 + now, 70, rank_gib=lambda now: now)
     assert growth.phrase("a") == (
         "Memory on a has grown by 15 GiB in 15 s, to 50% of its limit of 100 GiB. "
-        "At this rate it runs out in 50 s. Most of all rank 3 grew, by 15 GiB"
+        "At this rate it runs out in 50 s. Of that, rank 3 took 15 GiB"
     )
 
 

@@ -27,7 +27,8 @@ def listen(address: str, name: str, kind: int) -> socket.socket:
     """In the abstract namespace, which needs no writable disk and leaves nothing behind."""
     listener = socket.socket(socket.AF_UNIX, kind | socket.SOCK_NONBLOCK)
     listener.bind(f"\0{address}/{name}")
-    listener.listen(4096)
+    if kind != socket.SOCK_DGRAM:
+        listener.listen(4096)
     return listener
 
 
@@ -56,15 +57,16 @@ class _Link:
 
 
 class Probes:
-    def __init__(self, listener: socket.socket, tree: Tree) -> None:
+    def __init__(self, listener: socket.socket, bell: socket.socket, tree: Tree) -> None:
         self.progressed: float | None = None
         self.echo_fds: dict[int, int] = {}
         self.on_libraries: Callable[[Process, list[str]], None] = lambda *_: None
-        self._listener = listener
+        self._listener, self._bell = listener, bell
         self._tree = tree
         self._links: dict[int, _Link] = {}
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(listener, self._accept)
+        self._loop.add_reader(bell, self._answer_bell)
         self._poller = select.epoll()  # of all links, so that they can be ignored at one stroke
         self._by_descriptor: dict[int, _Link] = {}
         self._is_attending = False
@@ -72,7 +74,10 @@ class Probes:
         self._attend()
 
     async def rest(self, seconds: float) -> None:
-        """Sleep, and then file what has come. Waking for each report of each rank would double our use of the CPU."""
+        """Sleep, and then file what has come. A probe rings the bell for what cannot wait.
+
+        Waking for each routine report of each rank would double our use of the CPU.
+        """
         if not self._askers:
             self._look_away()
         try:
@@ -86,8 +91,9 @@ class Probes:
         self._read_ready()
 
     def close(self) -> None:
-        self._loop.remove_reader(self._listener)
-        self._listener.close()
+        for listener in (self._listener, self._bell):
+            self._loop.remove_reader(listener)
+            listener.close()
         for link in list(self._links.values()):
             self._drop(link)
         self._look_away()
@@ -129,6 +135,12 @@ class Probes:
         answer = self._send(link, question)
         await asyncio.wait([answer], timeout=deadline_s)
         return answer.result() if answer.done() else None
+
+    def _answer_bell(self) -> None:
+        with contextlib.suppress(OSError):
+            for _ in range(PACKETS_PER_TURN):
+                self._bell.recv(1)
+        self._attend()
 
     def _attend(self) -> None:
         if not (self._is_attending or self._poller.closed):
@@ -175,6 +187,7 @@ class Probes:
             link.socket.close()
             for answer in link.awaited.values():
                 answer.set_result(None)
+            link.awaited.clear()
 
     def _read(self, link: _Link) -> None:
         for _ in range(PACKETS_PER_TURN):

@@ -8,6 +8,7 @@ import os
 import shlex
 import shutil
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from trainmedic.viewing.viewer import Viewer
 
 REFRESH_S = 0.5
-UNCUT_WIDTH = 200
+MIN_WIDTH, UNCUT_WIDTH = 20, 200
 EPILOG = """\
 examples:
   trainmedic top
@@ -42,24 +43,31 @@ def _execute(parsed: argparse.Namespace) -> int:
     from trainmedic.viewing.viewer import Viewer
 
     is_live = not parsed.once and os.isatty(1) and os.environ.get("TERM") != "dumb" and sys.platform != "win32"
-    with contextlib.suppress(KeyboardInterrupt), Viewer(_find(parsed.folder)) as viewer:
-        viewer.wait_for_answers()
-        if not (viewer.has_ended or viewer.view().panels):
-            raise CommandError(_why_silent(viewer))
-        if is_live and not viewer.has_ended:
-            _show(viewer)
-        if viewer.has_ended or not is_live:
-            _print(viewer)
+    runs = _find(parsed.folder)
+    with contextlib.suppress(KeyboardInterrupt):
+        for run in runs:
+            with Viewer(run) as viewer:
+                viewer.wait_for_answers()
+                if not (viewer.has_ended or viewer.is_answered) and run != runs[-1]:
+                    continue  # as after the loss of its host
+                if not (viewer.has_ended or viewer.view().panels):
+                    raise CommandError(_why_silent(viewer))
+                if is_live and not viewer.has_ended:
+                    _show(viewer)
+                if viewer.has_ended or not is_live:
+                    _print(viewer)
+                break
     return 0
 
 
-def _find(name: str | None) -> Path:
+def _find(name: str | None) -> list[Path]:
+    """The runs that may be meant, the likeliest first."""
     from trainmedic.viewing import viewer
 
     path = Path(os.path.expanduser(name or os.environ.get("TRAINMEDIC_DIR") or RUNS))
     if os.path.isdir(path) and not os.access(path, os.R_OK | os.X_OK):
         raise CommandError(f"{path} may not be read; a run folder is open only to the user who started the job")
-    if found := path if viewer.is_run(path) else viewer.latest_run(path) or viewer.latest_run(path / RUNS):
+    if found := [path] if viewer.is_run(path) else viewer.recent_runs(path) or viewer.recent_runs(path / RUNS):
         return found
     if name:
         raise CommandError(f"{path} is not a run folder; name the job's --dir, or the folder that it was started in")
@@ -80,17 +88,18 @@ def _show(viewer: Viewer) -> None:
     from trainmedic.report import table, terminal
     from trainmedic.viewing import screen
 
-    first = 0
+    first, refreshed = 0, time.monotonic()
     with screen.taken() as shown:
         while not viewer.has_ended:
             (width, height), view = shutil.get_terminal_size(), viewer.view()
-            style = replace(terminal.Style.of(1), width=max(width, 20))
-            shown.draw(table.render(view, style, height, first)[:height] if view.panels else ["Starting again."])
+            style = replace(terminal.Style.of(1), width=max(width, MIN_WIDTH))
+            lines, first = table.render_part(view, style, height, first) if view.panels else (["Starting again."], 0)
+            shown.draw(lines[:height])
             if (key := shown.key(REFRESH_S)) == "quit":
                 return
             first += {"up": -1, "down": 1, "page-up": -height // 2, "page-down": height // 2}.get(key or "", 0)
-            first = max(min(first, sum(len(panel.rows) for panel in view.panels) - height // 2), 0)
-            if key is None:
+            if time.monotonic() - refreshed >= REFRESH_S:
+                refreshed = time.monotonic()
                 viewer.refresh()
 
 
@@ -100,7 +109,9 @@ def _print(viewer: Viewer) -> None:
 
     view, style = viewer.view(), terminal.Style.of(1)
     width = shutil.get_terminal_size().columns if os.isatty(1) else UNCUT_WIDTH
-    parts = ["\n".join(table.render(view, replace(style, width=max(width, 20)))) + "\n"] if view.panels else []
+    parts = ["\n".join(table.render(view, replace(style, width=max(width, MIN_WIDTH)))) + "\n"] if view.panels else []
+    if not view.panels:
+        parts.append(terminal.plain(f"The job in {viewer.run} has ended, and left no table that can be read.") + "\n")
     if viewer.has_ended and (report := folder.load_report(viewer.run)):
         parts.append(terminal.render(report, style))
     output.write("\n".join(parts).encode(errors="replace"))

@@ -113,7 +113,12 @@ def _nobody_to_blame(board: Board, elsewhere: Ranks) -> Finding:
     else:
         what = "is setting up its connections" if is_starting else "has entered the operation that they all wait in"
         summary = f"every rank {what}, so none can be blamed"
-        advice = "Check that all ranks pass the same src, dst and split sizes. If they do, suspect the network"
+        check = (
+            "use the same address and interface, and that no store file is left from an earlier run. If so"
+            if is_starting
+            else "pass the same src, dst and split sizes. If they do"
+        )
+        advice = f"Check that all ranks {check}, suspect the network"
         on_gpus = any("nccl" in group.issued for seat in board.seats.values() for group in seat.groups.values())
         advice += " or a GPU: run again with NCCL_DEBUG=INFO, and look for Xid lines in dmesg." if on_gpus else "."
     return Finding(

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from trainmedic.diagnose import words
-from trainmedic.evidence.panel import Row
+from trainmedic.evidence.panel import Activity, Row
 
 LOOKS = (16, 24, 32, 48, 64, 96, 128, 192, 256)
 LEAST_GAP, LEAST_GAP_ON_GPU = 0.25, 0.5  # between the shares of looks in which the others wait and the straggler does
@@ -26,6 +26,7 @@ class Straggling:
     share: float  # of the looks in which that one waited
     usual_share: float
     looks: int
+    extra: Activity | None  # what the worst one spends much more time on than the others
 
     @property
     def ranks(self) -> set[int]:
@@ -37,11 +38,11 @@ class Straggling:
             f"{OPENING} {words.ranks(self.ranks)}: of the last {self.looks} looks, they waited in "
             f"{self.usual_share:.0%} and rank {worst.rank} in {self.share:.0%}"
         )
-        if worst.busy is None:
+        if self.extra is None:
             return text
-        frame = worst.busy.frame
+        frame = self.extra.frame
         where = f" at {frame.file.rpartition('/')[2]}:{frame.line} in {frame.function}" if frame else ""
-        return f"{text}. It mostly {worst.busy.text.replace('is running', 'computes')}{where}"
+        return f"{text}. Meanwhile it {self.extra.text.replace('is running', 'computes')}{where}"
 
 
 def find(rows: Iterable[Row], strength: float) -> list[Straggling]:
@@ -70,5 +71,17 @@ def _among(rows: list[Row], strength: float) -> Straggling | None:
         if usual - least < least_gap / 2:  # whatever there once was, it is over
             return None
         if usual - least >= max(least_gap, strength / math.sqrt(looks)):
-            return Straggling([row for share, row in shares if share < (least + usual) / 2], least, usual, looks)
+            slow = [row for share, row in shares if share < (least + usual) / 2]
+            others = [row for _, row in shares[len(slow) :]]
+            return Straggling(slow, least, usual, looks, _extra(slow[0], others, (usual - least) / 2))
     return None
+
+
+def _extra(straggler: Row, others: list[Row], least_share: float) -> Activity | None:
+    """What it does most may be the work that all ranks do."""
+    excess = {
+        activity: share - statistics.fmean(dict(other.busy).get(activity, 0) for other in others)
+        for activity, share in straggler.busy
+    }
+    most = max(excess, key=excess.__getitem__, default=None)
+    return most if most and excess[most] >= least_share else None

@@ -43,8 +43,8 @@ def count_save() -> None:
     count("saves")
 
 
-def take_back(name: str, number: int) -> None:
-    _counts[name] -= number
+def adjust(name: str, change: int) -> None:
+    _counts[name] += change
 
 
 def handles_ctrl_c() -> bool:

@@ -112,8 +112,20 @@ def send(kind: str, **fields: Any) -> None:
     if _channel is not None:
         try:
             _channel.call("send", WHOLE + _message(kind, fields), _socket.MSG_DONTWAIT | _socket.MSG_NOSIGNAL)
+            if kind != "progress":
+                _ring()
         except OSError:
             pass
+
+
+def _ring() -> None:
+    """The supervisor reads routine reports only now and then. A burst of others would fill the link meanwhile."""
+    bell = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
+    try:
+        bell.setblocking(False)
+        bell.sendto(b".", f"\0{_address}/bell")
+    finally:
+        bell.close()
 
 
 def answer(kind: str, **fields: Any) -> None:

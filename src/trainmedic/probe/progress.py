@@ -11,7 +11,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
+TAKES_OVER_AFTER = 16  # steps of another optimizer alone, as in a new phase of the training
+
 _lead_optimizer: Callable[[], Any] = lambda: None  # noqa: E731
+_steps_without_lead: dict[int, int] = {}
 
 
 def watch(torch: Any) -> None:
@@ -21,10 +24,16 @@ def watch(torch: Any) -> None:
         global _lead_optimizer
         if is_tracing():
             return
-        if _lead_optimizer() is None:  # a GAN has two optimizers, and one step
+        lead = _lead_optimizer()
+        if lead is not None and lead is not optimizer:  # a GAN has two optimizers, and one step
+            alone = _steps_without_lead[id(optimizer)] = _steps_without_lead.get(id(optimizer), 0) + 1
+            if alone < TAKES_OVER_AFTER:
+                return
+            counters.adjust("steps", alone - 1)
+        if lead is not optimizer:
             _lead_optimizer = weakref.ref(optimizer)
-        if _lead_optimizer() is optimizer:
-            counters.count("steps")
+        _steps_without_lead.clear()
+        counters.count("steps")
 
     def on_backward(*_: Any, **__: Any) -> None:
         if not is_tracing():

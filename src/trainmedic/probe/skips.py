@@ -96,7 +96,7 @@ def on_agreed_skip(was_cut_short: bool) -> None:
     for model in _models.values():
         if model.backwards == backwards:
             if was_cut_short:  # on some rank; and skips are matched across ranks by this count
-                counters.take_back("forwards", model.counted)
+                counters.adjust("forwards", -model.counted)
             model.run, model.counted, model.last = 0, 0, None
 
 

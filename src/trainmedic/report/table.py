@@ -2,6 +2,7 @@
 
 import math
 import shlex
+import sys
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from trainmedic.report.terminal import Style, plain
 MARK = ">"
 WAITS_LOOKS, LEAST_LOOKS = 32, 8
 MAX_HOST_LINES = 4
+LEAST_DOING_WIDTH = 28
+_DISPENSABLE = ("GPU MEMORY", "GPU", "MEMORY", "POWER", "STEP TIME", "LOAD", "HOST")  # in this order
 _BOLD, _MARKED, _DIM = "1", "1;31", "2"
 _NUMBERS = {"RANK", "STEP", "STEP TIME", "WAITS", "MEMORY", "LOAD", "POWER", "GPU MEMORY"}
 
@@ -25,23 +28,27 @@ class View:
     notes: Sequence[str] = ()
 
 
-def render(view: View, style: Style, height: int | None = None, first: int = 0) -> list[str]:
-    """With a `height`, rows that do not fit are left out, from the `first` on, but never a marked one."""
-    head = [style.paint(_fit(_headline(view), style.width), _BOLD), *_hosts(view, style.width)]
-    notes = [line for note in view.notes for line in textwrap.wrap(plain(note), style.width)[:3]]
+def render(view: View, style: Style) -> list[str]:
+    return render_part(view, style, sys.maxsize, 0)[0]
+
+
+def render_part(view: View, style: Style, height: int, first: int) -> tuple[list[str], int]:
+    """The marked rows, and as many others as fit from the `first` on. Also returns which one that really is."""
+    head = [style.paint(_fit(_headline(view), style.width), _BOLD), *_hosts(view, style.width)[: height // 4]]
+    notes = [line for note in view.notes for line in textwrap.wrap(plain(note), style.width)[:3]][: height // 4]
     pairs = sorted(((panel, row) for panel in view.panels for row in panel.rows), key=_order)
-    room = len(pairs) if height is None else max(height - len(head) - len(notes) - 4, 1)
+    room = max(height - len(head) - len(notes) - 4, 1)
+    marked = [pair for pair in pairs if id(pair[1]) in view.marked][: (room + 1) // 2]
+    first = max(min(first, len(pairs) - room), 0)
     if len(pairs) > room:
-        marked = [pair for pair in pairs if id(pair[1]) in view.marked][:room]
-        others = [pair for pair in pairs if id(pair[1]) not in view.marked]
-        start = max(min(first, len(others) - room + len(marked)), 0)
+        pinned = {id(row) for _, row in marked}
         notes.append(f"{room} of {len(pairs)} ranks are shown; the arrow keys scroll.")
-        pairs = marked + others[start : start + room - len(marked)]
+        pairs = marked + [pair for pair in pairs if id(pair[1]) not in pinned][first : first + room - len(marked)]
     has_hosts = len({panel.host for panel in view.panels}) > 1
     lines = _table([_cells(view, panel, row, has_hosts) for panel, row in pairs], style.width) if pairs else []
     codes = [_BOLD, *(_colour(view, panel, row) for panel, row in pairs)]
     body = [style.paint(line, code) if code else line for line, code in zip(lines, codes, strict=False)]
-    return [*head, *([""] if body else ()), *body, *([""] if notes else ()), *notes]
+    return [*head, *([""] if body else ()), *body, *([""] if notes else ()), *notes], first
 
 
 def _order(pair: tuple[Panel, Row]) -> tuple[str, float, str, int]:
@@ -58,7 +65,11 @@ def _headline(view: View) -> str:
     running = [panel for panel in view.panels if not panel.has_ended and id(panel) not in view.silent]
     stalled_s = min((panel.stalled_s for panel in running), default=0.0)
     if all(panel.has_ended for panel in view.panels):
-        state = "about to restart" if lead.restarts else f"ended after {_clock(lead.elapsed_s)}"
+        state = (
+            "about to restart"
+            if lead.restarts and id(lead) not in view.silent
+            else f"ended after {_clock(lead.elapsed_s)}"
+        )
     elif not running:
         state = "not answering"
     else:
@@ -93,7 +104,7 @@ def _cells(view: View, panel: Panel, row: Row, has_hosts: bool) -> dict[str, str
     # Ranks often leave a stray context on the first GPU, so of several the last one is the rank's own.
     gpu, looks, frame = gpus[-1] if gpus else None, row.waits[-WAITS_LOOKS:], row.now.frame
     doing = row.now.text + (f"  {frame.file.rpartition('/')[2]}:{frame.line} {frame.function}" if frame else "")
-    if id(panel) in view.silent:
+    if id(panel) in view.silent and not panel.has_ended:
         doing = f"no word from its supervisor for {_clock(view.silent[id(panel)])}"
     return {
         "": MARK if id(row) in view.marked else "",
@@ -112,10 +123,14 @@ def _cells(view: View, panel: Panel, row: Row, has_hosts: bool) -> dict[str, str
 
 
 def _table(rows: list[dict[str, str]], width: int) -> list[str]:
-    """A column with nothing in it is left out."""
+    """A column with nothing in it is left out, and so are those that would crowd out what the ranks do."""
     rows = [{title: plain(text) for title, text in row.items()} for row in rows]
     titles = [title for title in rows[0] if not title or any(row[title] for row in rows)]
     widths = {title: max(1, len(title), *(len(row[title]) for row in rows)) for title in titles}
+    needed = widths | {"DOING": min(widths.get("DOING", 0), LEAST_DOING_WIDTH)}
+    for dispensable in _DISPENSABLE:
+        if sum(needed[title] + 2 for title in titles) - 2 > width:
+            titles = [title for title in titles if title != dispensable]
 
     def line(row: dict[str, str]) -> str:
         cells = ((str.rjust if title in _NUMBERS else str.ljust)(row[title], widths[title]) for title in titles)

@@ -47,14 +47,16 @@ class Chronicle:
         return self._showcase.viewed_for > 0
 
     def begin(self) -> None:
-        parts = (self._observe, self._showcase.serve, *([self._share] if self._options.placement else ()))
+        parts = (self._showcase.serve, self._observe, *([self._share] if self._options.placement else ()))
         self._tasks = [asyncio.create_task(self._contained(part)) for part in parts]
 
     async def save(self) -> None:
         await self._contained(self._showcase.put_timeline)
 
     async def finish(self, restarts: bool) -> None:
-        self.close()
+        """While it waits to restart, it still answers viewers."""
+        for task in self._tasks[restarts:]:
+            task.cancel()
         self._has_ended, self._restarts = True, restarts
         await self._contained(self._put_last)
 
@@ -96,6 +98,11 @@ class Chronicle:
         evidence = self._job.evidence
         return evidence.exit_status is None and not (evidence.stop or evidence.interruption)
 
+    @property
+    def _sees_all_ranks_of_host(self) -> bool:
+        """Among several supervisors, one with a single rank is likely to have neighbours."""
+        return not self._options.placement or len(self._glancer.gaits) > 1
+
     def _check_stragglers(self, rows: list[Row]) -> None:
         for found in stragglers.find(rows, stragglers.TO_WARN):
             if not found.ranks <= self._stragglers and self._straggler_warnings < MAX_STRAGGLER_WARNINGS:
@@ -107,10 +114,10 @@ class Chronicle:
         growth = leaks.find(self._glancer.timeline)
         if growth is None or growth.share < self._memory_is_news_from:
             return
-        shares_host = self._options.placement and any(os.environ.get(name, "0") != "0" for name in LOCAL_NUMBERS)
-        if growth.track or not shares_host:  # otherwise it is for the host's first supervisor to say
+        is_later_on_host = self._options.placement and any(os.environ.get(name, "0") != "0" for name in LOCAL_NUMBERS)
+        if growth.is_of_ranks or not is_later_on_host:  # otherwise it is for the host's first supervisor to say
             self._memory_is_news_from = LAST_MEMORY_WARNING if growth.share < LAST_MEMORY_WARNING - 0.05 else 2.0
-            self._warn(growth.phrase(self._job.evidence.host))
+            self._warn(growth.phrase(self._job.evidence.host, self._sees_all_ranks_of_host))
 
     def _rows(self) -> list[Row]:
         roster, live, environment = self._watch.pace.case.roster, self._job.tree.live, self._job.evidence.environment
@@ -149,6 +156,7 @@ class Chronicle:
 
     def _panel(self) -> Panel:
         evidence, clock, timeline = self._job.evidence, self._watch.pace.clock, self._glancer.timeline
+        self._glancer.follow(self._watch.pace.case.roster)
         rows = {row.pid: row for row in self._rows()}
         is_stalled = not self._has_ended and clock.stalled_s >= max(STALL_SHOWN_AFTER_S, 1.5 * clock.usual_gap_s)
         if is_stalled and self._watch.stall.snapshots:

@@ -10,7 +10,7 @@ from trainmedic.evidence.panel import Activity
 from trainmedic.evidence.timeline import GpuPoint, MemoryPoint, RankPoint, RankTrack
 
 MAX_POINTS, RECENT_POINTS, OLDER_POINTS = 256, 96, 128
-PACES_KEPT, BUSY_KEPT = 9, 32
+PACES_KEPT, RECENT_LOOKS, BUSY_KEPT = 9, 48, 4
 STARTING = Activity("starting", "is starting")
 
 Point = TypeVar("Point", RankPoint, MemoryPoint, GpuPoint)
@@ -35,29 +35,31 @@ class Gait:
         self.runs_ahead = False
         self.stepped: tuple[int, float] | None = None  # how often, and when last
         self._paces: deque[float] = deque(maxlen=PACES_KEPT)
-        self._busy: deque[Activity] = deque(maxlen=BUSY_KEPT)
-        self._counted = 0.0
+        self._recent: deque[Activity] = deque(maxlen=RECENT_LOOKS)
+        self._in_this_step: list[Activity] = []
+        self._looked = 0.0
 
     @property
     def step_s(self) -> float | None:
         return statistics.median_low(self._paces) if self._paces else None
 
     @property
-    def busy(self) -> Activity | None:
-        """Only if it did one thing in at least half of the looks in which it did not wait."""
-        most = Counter(self._busy).most_common(1)
-        return most[0][0] if most and 2 * most[0][1] >= len(self._busy) else None
+    def busy(self) -> list[tuple[Activity, float]]:
+        most = Counter(one for one in self._recent if one.doing != "waiting").most_common(BUSY_KEPT)
+        return [(activity, count / len(self._recent)) for activity, count in most]
 
     def note(self, activity: Activity, stepped: tuple[int, float] | None, time: float) -> None:
         """Both times are by the rank's own clock."""
-        self.now = activity
         if stepped and self.stepped and stepped[0] > self.stepped[0] and stepped[1] > self.stepped[1]:
             self._paces.append((stepped[1] - self.stepped[1]) / (stepped[0] - self.stepped[0]))
-        self.stepped = stepped
-        step_s = self.step_s
-        # An evaluation or a checkpoint on one rank is no straggling, and neither is one slow step among long ones.
-        if stepped and step_s and time - stepped[1] < 3 * step_s + 1 and time - self._counted >= step_s / 4:
-            self._counted = time
-            self.waits = (self.waits + "01"[activity.doing == "waiting"])[-LOOKS[-1] :]
-            if activity.doing != "waiting":
-                self._busy.append(activity)
+            self.waits = (self.waits + "".join("01"[one.doing == "waiting"] for one in self._in_this_step))[
+                -LOOKS[-1] :
+            ]
+            self._recent += self._in_this_step
+            self._in_this_step = []
+        self.now, self.stepped, step_s = activity, stepped, self.step_s
+        if not (stepped and step_s) or time - stepped[1] >= 3 * step_s + 1:
+            self._in_this_step = []  # an evaluation or a checkpoint on one rank is no straggling
+        elif time - self._looked >= step_s / 4:  # nor is one slow step among long ones
+            self._looked = time
+            self._in_this_step.append(activity)

@@ -6,7 +6,7 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Sequence
 
 from trainmedic.collect import secrets, snapshots, stacks
 from trainmedic.collect.crashes import Crashes, Held, open_echo
@@ -23,15 +23,14 @@ UNWIND_QUEUE_S = 2.0  # when all ranks crash at once, the first native stacks ar
 
 
 class Job:
-    def __init__(
-        self, keeper: int, listeners: tuple[socket.socket, socket.socket], archive: Archive, relay: Relay
-    ) -> None:
+    def __init__(self, keeper: int, listeners: Sequence[socket.socket], archive: Archive, relay: Relay) -> None:
+        events, crashes, bell = listeners
         self.archive = archive
         self.evidence = archive.evidence
         self.relay = relay
         self.tree = Tree(keeper, self.evidence)
-        self.probes = Probes(listeners[0], self.tree)
-        self.crashes = Crashes(listeners[1], self.tree, self._meet_crash)
+        self.probes = Probes(events, bell, self.tree)
+        self.crashes = Crashes(crashes, self.tree, self._meet_crash)
         self.is_out_of_time = False  # the user will not wait for a checkpoint
         self.on_crash: list[Callable[[Process], Awaitable[None]]] = []  # while the process is held
         self._has_let_go = False

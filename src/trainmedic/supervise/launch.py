@@ -55,6 +55,7 @@ def _attempt(series: Series) -> tuple[int, Sequel | None]:
     listeners = (
         probes.listen(address, "events", socket.SOCK_SEQPACKET),
         probes.listen(address, "crashes", socket.SOCK_STREAM),
+        probes.listen(address, "bell", socket.SOCK_DGRAM),
     )
     variables = environment.original() | series.variables
     archive.evidence.launch_blocking = variables.get("CUDA_LAUNCH_BLOCKING") == "1"

@@ -82,6 +82,7 @@ class Session:
             report = Report(cause="unknown", certainty="unknown", summary=summary, job_exit_status=status)
             await self._job.archive.save(self._evidence, report)
         self._checkup.close()
+        self._chronicle.close()
         if sequel is None:
             await self._series.notifier.finish(in_a_hurry=lambda: self._signals.is_in_a_hurry)
         await until(lambda: self._job.relay.has_spoken or self._signals.is_in_a_hurry, FOR_EVER)

@@ -12,6 +12,7 @@ from trainmedic.report.table import MARK, View
 
 SILENT_AFTER_S, SILENT_AFTER_S_EACH = 5.0, 0.01
 POLL_S = 0.2
+MAX_UNFINISHED = 3
 _SIGNS = (folder.EVIDENCE, folder.REPORT, folder.PANELS, "nodes")
 
 
@@ -19,13 +20,25 @@ def is_run(path: Path) -> bool:
     return any(os.path.exists(path / name) for name in _SIGNS)
 
 
-def latest_run(parent: Path) -> Path | None:
-    """Of the runs in `parent`, the one that was last active. One that has not ended comes first."""
+def recent_runs(parent: Path) -> list[Path]:
+    """The latest few in `parent` that have no report, and so may be running, and then the latest that has one."""
     found = []
     with contextlib.suppress(OSError):
-        found = [(path.stat().st_mtime, path) for path in parent.iterdir() if is_run(path)]
+        found = [(_started(path), path) for path in parent.iterdir() if is_run(path)]
     paths = [path for _, path in sorted(found, reverse=True)]
-    return next((path for path in paths if not (path / folder.REPORT).exists()), paths[0] if paths else None)
+    has_ended = {path: os.path.exists(path / folder.REPORT) for path in paths}
+    return [path for path in paths if not has_ended[path]][:MAX_UNFINISHED] + list(filter(has_ended.get, paths))[:1]
+
+
+def latest_run(parent: Path) -> Path | None:
+    return next(iter(recent_runs(parent)), None)
+
+
+def _started(run: Path) -> float:
+    """Or a later time at which the run itself wrote. Viewers change the folder's own time."""
+    return max(
+        (os.stat(run / name).st_mtime for name in (folder.EVIDENCE, "nodes") if (run / name).exists()), default=0
+    )
 
 
 class Viewer:
@@ -49,10 +62,14 @@ class Viewer:
         """For good. A report alone does not say so: it is also written when a scheduler asks the job to end."""
         panels, report = self._panels.values(), folder.load_report(self.run)
         if panels and all(panel.has_ended for panel in panels) and (report or self._has_heard_all):
-            return not any(panel.restarts for panel in panels)
+            return not any(panel.restarts for panel in panels) or self._is_silent
         if report and not panels and (report.job_exit_status is not None or report.stopped_by == "trainmedic"):
             return True
-        return report is not None and self._waited_s > self._patience_s and not self._answering
+        return report is not None and self._is_silent
+
+    @property
+    def is_answered(self) -> bool:
+        return bool(self._answering)
 
     def refresh(self) -> None:
         if not self.has_ended:
@@ -99,16 +116,24 @@ class Viewer:
     @property
     def _answering(self) -> list[Panel]:
         recent = (name for name, when in self._changed.items() if time.monotonic() - when <= self._patience_s)
-        return [self._panels[name] for name in recent if name in self._panels and not self._panels[name].has_ended]
+        return [self._panels[name] for name in recent if name in self._panels and not _is_last(self._panels[name])]
+
+    @property
+    def _is_silent(self) -> bool:
+        return self._waited_s > self._patience_s and not self._answering
 
     @property
     def _has_heard_all(self) -> bool:
-        return len(self._answering) + sum(panel.has_ended for panel in self._panels.values()) >= self._supervisors
+        return len(self._answering) + sum(map(_is_last, self._panels.values())) >= self._supervisors
 
     def _silent_s(self, name: str) -> float | None:
         quiet_s = time.monotonic() - self._changed.get(name, self._began)
         is_silent = quiet_s > self._patience_s or name not in self._changed
-        return quiet_s if is_silent and not self._panels[name].has_ended else None
+        return quiet_s if is_silent and not _is_last(self._panels[name]) else None
+
+
+def _is_last(panel: Panel) -> bool:
+    return panel.has_ended and not panel.restarts
 
 
 def _awaited(rows: list[Row]) -> tuple[list[Row], list[str]]:
