@@ -103,7 +103,7 @@ def test_secrets_are_not_stored(lab):
         "token=hunter2",
     ]
 
-    run = lab.run(command, env={"WANDB_API_KEY": "hunter3", "RANK": "0"})
+    run = lab.run(command, env={"WANDB_API_KEY": "hunter3", "TF_VAR_db": "hunter5", "RANK": "0"})
 
     stored = "".join(file.read_text() for file in run.folder.rglob("*.json"))
     assert "hunter" not in stored

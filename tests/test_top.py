@@ -222,7 +222,7 @@ def test_a_run_that_was_lost_with_its_host_does_not_hide_the_one_that_ended(lab)
     lost.mkdir()
     (lost / "evidence.json").write_text("{}")
 
-    assert "ended with status 1" in top(lab).stdout
+    assert "exited with status 1" in top(lab).stdout
 
 
 def test_a_supervisor_that_is_killed_before_its_restart_has_ended(lab):

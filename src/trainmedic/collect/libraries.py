@@ -13,7 +13,8 @@ from trainmedic.collect import procfs, secrets
 _LIBRARY = re.compile(rb"^\S+ r-x. \S+ \S+ \S+ +(/.*\.so\b.*?)(?: \(deleted\))?$", re.MULTILINE)
 _IN_A_PREFIX = re.compile(r"(.+)/lib(?:64)?/(python3[\w.]*)/site-packages/")
 _KEPT_VARIABLE = re.compile(
-    r"LD_LIBRARY_PATH|LD_PRELOAD|CONDA_PREFIX|(CUDA|CUBLAS|CUDNN|NCCL|TORCH|PYTORCH|XLA|TF|OMP|GLOO|NVIDIA)_\w+"
+    r"LD_LIBRARY_PATH|LD_PRELOAD|CONDA_PREFIX|(CUDA|CUBLAS|CUDNN|NCCL|TORCH|PYTORCH|XLA|OMP|GLOO|NVIDIA)_\w+"
+    r"|TF_(?!VAR_|CLI_)\w+"  # those are Terraform's
 )
 _SECRET_NAME = re.compile(r"SECRET|PASSW|TOKEN|KEY|AUTH|CREDENTIAL")
 

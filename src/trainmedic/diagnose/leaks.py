@@ -32,10 +32,8 @@ class Growth:
         return max(self.now.limit_bytes - self.now.used_bytes, 0) * self.over_s / self.grown_bytes
 
     def phrase(self, host: str, sees_all_ranks: bool = True) -> str:
-        track, source = (
-            self.track,
-            "No rank's own process accounts for it: look at data workers, /dev/shm and other jobs",
-        )
+        track = self.track
+        source = "No rank's own process accounts for it: look at data workers, /dev/shm and other jobs"
         if track and (self.is_of_ranks or not sees_all_ranks):
             name = f"pid {track.pid}" if track.rank is None else f"rank {track.rank}"
             source = f"Of that, {name} took {words.size(min(max(self.by_track_bytes, 0), self.grown_bytes))}"
