@@ -30,7 +30,7 @@ def first(launcher, kind):
         ("fork", "pdb"),
         ("fork", "dist.breakpoint"),
         pytest.param("fork", "gdb", marks=pytest.mark.skipif(not shutil.which("gdb"), reason="needs gdb")),
-        ("a supervisor each", "stop node"),
+        ("a supervisor each", "stop rank"),
     ],
 )
 def test_a_disturbed_job_is_left_alone(tmp_path, launcher, kind):
