@@ -83,6 +83,7 @@ class Lab:
     def plain(self, command, env=None, **named):
         """The same command without trainmedic."""
         environment = self.environment | (env or {})
+        named.setdefault("preexec_fn", _default_signals)
         return subprocess.run(
             command, env=environment, cwd=self.folder, capture_output=True, timeout=PATIENCE_S, **named
         )
