@@ -49,6 +49,7 @@ STATIC = "torchrun --nnodes 2 --node_rank=1 --master-addr a.b train.py"
         ("PET_NNODES=2 PET_NODE_RANK=1 PET_MASTER_ADDR=a", "torchrun t", ("torchrun-a-29500", 2, 1)),
         ("RANK=1 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=1", "python", ("ranks-a-1", 2, 1)),
         ("RANK=2 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=1", "python", None),
+        pytest.param(f"RANK={'9' * 5000} WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=1", "python", None, id="endless"),
     ],
 )
 def test_a_supervisor_finds_its_place(variables, command, expected):

@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import chain
 
 from trainmedic.evidence import Evidence, Membership, Process
-from trainmedic.evidence.processes import PID_BITS
+from trainmedic.evidence.processes import PID_BITS, number_in
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 NEVER = float("inf")
@@ -19,15 +19,10 @@ def ended(process: Process) -> float:
     return process.ending.time if process.ending else NEVER
 
 
-def _number(process: Process, variable: str) -> int | None:
-    text = process.environment.get(variable, "")
-    return int(text) if text.isascii() and text.isdigit() else None
-
-
 def _claimed_rank(process: Process) -> int | None:
     on_first_node = process.environment.get("NODE_RANK", "0") == "0"
     for name in ("RANK", "LOCAL_RANK", *_RANK_VARIABLES[1:]) if on_first_node else _RANK_VARIABLES:
-        if (rank := _number(process, name)) is not None:
+        if (rank := number_in(process.environment, name)) is not None:
             return rank
     return None
 
@@ -48,7 +43,8 @@ class World:
     @cached_property
     def size(self) -> int | None:
         joined = (process.membership.size for process in self.ranks.values() if process.membership)
-        return next(filter(None, chain(joined, (_number(one, "WORLD_SIZE") for one in self.ranks.values()))), None)
+        told = (number_in(process.environment, "WORLD_SIZE") for process in self.ranks.values())
+        return next(filter(None, chain(joined, told)), None)
 
     @property
     def is_partial(self) -> bool:
@@ -68,7 +64,7 @@ class World:
         """Whether its launcher or framework replaces failed ranks."""
         return any(
             (process.membership and process.membership.recovers)
-            or (_number(process, "TORCHELASTIC_MAX_RESTARTS") or 0) > (_restarts(process) or 0)
+            or (number_in(process.environment, "TORCHELASTIC_MAX_RESTARTS") or 0) > (_restarts(process) or 0)
             for process in self.ranks.values()
         )
 
@@ -89,7 +85,7 @@ class World:
 
 
 def _restarts(process: Process) -> int | None:
-    return _number(process, "TORCHELASTIC_RESTART_COUNT")
+    return number_in(process.environment, "TORCHELASTIC_RESTART_COUNT")
 
 
 class Roster:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct
@@ -10,6 +11,12 @@ from trainmedic.evidence.code import Counters, NativeFrame, Raised, Skip, Stack,
 from trainmedic.evidence.snapshots import Group
 
 PID_BITS = 22  # the most that Linux uses
+
+
+def number_in(environment: Mapping[str, str], variable: str, digits: int = 20) -> int | None:
+    """None if it is unset, or anything but a whole number of at most so many digits."""
+    text = environment.get(variable, "")
+    return int(text) if text.isascii() and text.isdigit() and len(text) <= digits else None
 
 
 class Membership(Struct, frozen=True):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from trainmedic.diagnose import code
 from trainmedic.evidence import Stack
+from trainmedic.evidence.processes import number_in
 from trainmedic.inspection.census import Census, Resident
 from trainmedic.inspection.connections import Connections
 
@@ -26,8 +27,8 @@ class Seating:
 
 
 def _number(resident: Resident, *variables: str) -> int | None:
-    texts = (resident.environment.get(variable, "") for variable in variables)
-    return next((int(text) for text in texts if text.isascii() and text.isdigit() and len(text) < 8), None)
+    numbers = (number_in(resident.environment, variable, digits=7) for variable in variables)
+    return next((number for number in numbers if number is not None), None)
 
 
 def claim(resident: Resident) -> tuple[str, int] | None:

@@ -5,6 +5,8 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from trainmedic.evidence.processes import number_in
+
 MAX_SUPERVISORS = 2**17
 UNNAMED = "nodes"  # where only the user has said that there are several
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's batch, extern and interactive steps
@@ -31,46 +33,41 @@ def find(environment: Mapping[str, str], command: Sequence[str], count: int | No
     return found if is_sound else None
 
 
-def _number(environment: Mapping[str, str], name: str) -> int | None:
-    text = environment.get(name, "")
-    return int(text) if text.isascii() and text.isdigit() else None
-
-
 def _name(*parts: str | None) -> str:
     return re.sub(r"[^\w.-]+", "-", "-".join(filter(None, parts)), flags=re.ASCII)[:100]
 
 
 def _slurm_step(environment: Mapping[str, str]) -> str | None:
-    job, step = _number(environment, "SLURM_JOB_ID"), _number(environment, "SLURM_STEP_ID")
+    job, step = number_in(environment, "SLURM_JOB_ID"), number_in(environment, "SLURM_STEP_ID")
     if job is None or step is None or step >= _FIRST_SPECIAL_STEP:
         return None
-    restarts = _number(environment, "SLURM_RESTART_COUNT")
+    restarts = number_in(environment, "SLURM_RESTART_COUNT")
     return f"slurm-{job}.{step}" + (f"-restart{restarts}" if restarts else "")
 
 
 def _slurm(environment: Mapping[str, str], _: Sequence[str]) -> Placement | None:
-    name, count = _slurm_step(environment), _number(environment, "SLURM_STEP_NUM_TASKS")
-    return Placement(name, count, _number(environment, "SLURM_PROCID"), True, True) if name and count else None
+    name, count = _slurm_step(environment), number_in(environment, "SLURM_STEP_NUM_TASKS")
+    return Placement(name, count, number_in(environment, "SLURM_PROCID"), True, True) if name and count else None
 
 
 def _open_mpi(environment: Mapping[str, str], _: Sequence[str]) -> Placement | None:
     names = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_precondition_transports")
-    key, count = "".join(environment.get(name, "") for name in names), _number(environment, "OMPI_COMM_WORLD_SIZE")
+    key, count = "".join(environment.get(name, "") for name in names), number_in(environment, "OMPI_COMM_WORLD_SIZE")
     name = f"mpi-{zlib.crc32(key.encode(errors='replace')):08x}"
-    return Placement(name, count, _number(environment, "OMPI_COMM_WORLD_RANK"), True, True) if key and count else None
+    return Placement(name, count, number_in(environment, "OMPI_COMM_WORLD_RANK"), True, True) if key and count else None
 
 
 def _pmi(environment: Mapping[str, str], _: Sequence[str]) -> Placement | None:
     """MPICH and Intel MPI name no run, so it takes a scheduler's job to tell two apart."""
-    step, count = _slurm_step(environment), _number(environment, "PMI_SIZE")
+    step, count = _slurm_step(environment), number_in(environment, "PMI_SIZE")
     job = next(filter(None, map(environment.get, ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID"))), None)
     name = step or _name("mpi", job)
-    return Placement(name, count, _number(environment, "PMI_RANK"), bool(step), True) if job and count else None
+    return Placement(name, count, number_in(environment, "PMI_RANK"), bool(step), True) if job and count else None
 
 
 def _by_rank(environment: Mapping[str, str], _: Sequence[str]) -> Placement | None:
     """One supervisor for each rank, as Kubernetes operators and hand-written loops start them."""
-    count, index = _number(environment, "WORLD_SIZE"), _number(environment, "RANK")
+    count, index = number_in(environment, "WORLD_SIZE"), number_in(environment, "RANK")
     address, port = environment.get("MASTER_ADDR"), environment.get("MASTER_PORT")
     if not (count and address and port) or index is None:
         return None
