@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 
+import forge
 import pytest
 import pythons
 from harness import ROOT, TRAINMEDIC, marked_lines, rigged, wait_for
@@ -147,6 +148,102 @@ def test_threads_that_hold_each_others_lock_are_stuck(lab, version):
 
     assert report["cause"] == "rank-stuck"
     assert lines(report)[:1] == marked_lines(lab.folder / "job.py")
+
+
+# What gloo's destructor and its worker do to each other: the worker calls back with a lock held.
+GROUP = """
+    #include <pthread.h>
+    #include <sys/prctl.h>
+    #include <time.h>
+    #include <unistd.h>
+    static pthread_mutex_t first = PTHREAD_MUTEX_INITIALIZER, second = PTHREAD_MUTEX_INITIALIZER;
+    static pthread_t worker;
+    static volatile bool has_lock, may_go_on;
+    static void *work(void *callback) {
+        prctl(PR_SET_NAME, "pt_gloo_runloop");
+        pthread_mutex_lock(&first);
+        has_lock = true;
+        while (!may_go_on) usleep(1000);
+        ((void (*)())callback)();
+        pthread_mutex_unlock(&first);
+        return 0;
+    }
+    extern "C" {
+    void start(void *callback) {
+        pthread_create(&worker, 0, work, callback);
+        while (!has_lock) usleep(1000);
+    }
+    void lock() { may_go_on = true; pthread_mutex_lock(&first); }
+    void join() { may_go_on = true; pthread_join(worker, 0); }
+    void lock_second() { pthread_mutex_lock(&second); }
+    void wait_a_while() {
+        pthread_cond_t never = PTHREAD_COND_INITIALIZER;
+        for (lock_second();;) {
+            timespec soon = {time(0) + 1, 0};
+            pthread_cond_timedwait(&never, &second, &soon);
+        }
+    }
+    }
+"""
+IN_NATIVE_CODE = """
+        free, holding = ctypes.CDLL("./group.so"), ctypes.PyDLL("./group.so")  # the second keeps the GIL
+        callback = ctypes.CFUNCTYPE(None)(lambda: None)
+        def monitor():
+            while True:
+                time.sleep(0.1)
+        threading.Thread(target=monitor, daemon=True).start()
+"""
+WORKER_WANTS_THE_GIL = (
+    "the main thread waits in native code for pt_gloo_runloop, which waits for the GIL, held by the main"
+)
+
+
+@pytest.mark.parametrize(("call", "version"), [("lock", None), ("join", None), ("lock", "3.8"), ("lock", "3.13")])
+def test_a_thread_that_asks_for_the_gil_in_vain_is_not_working(lab, call, version):
+    forge.library(lab.folder / "group.so", source=GROUP)
+    source = f"""{IN_NATIVE_CODE}
+        free.start(callback)
+        announce("ready")
+        holding.{call}()  # <- fault
+    """
+    interpreter = (pythons.find(version) or pytest.skip(f"no Python {version}")) if version else sys.executable
+    job = start_plain(lab, source, interpreter=interpreter)
+
+    report = inspect(lab, job.pid)
+
+    assert (report["cause"], report["certainty"]) == ("rank-stuck", "likely")
+    assert rows(report)["Why"].startswith(WORKER_WANTS_THE_GIL)
+    assert lines(report)[:1] == marked_lines(lab.folder / "job.py")
+
+
+def test_native_mutexes_taken_in_opposite_orders_are_a_hang(lab):
+    forge.library(lab.folder / "group.so", source=GROUP)
+    source = """
+        free = ctypes.CDLL("./group.so")
+        free.lock_second()
+        free.start(free.lock_second)
+        announce("ready")
+        free.lock()  # <- fault
+    """
+
+    report = inspect(lab, start_plain(lab, source).pid)
+
+    assert report["cause"] == "rank-stuck"
+    assert rows(report)["Why"].endswith("for pt_gloo_runloop, which waits in native code for the main thread")
+    assert lines(report)[:1] == marked_lines(lab.folder / "job.py")
+
+
+def test_the_gil_may_be_held_in_a_wait_for_a_thread_that_does_not_need_it(lab):
+    forge.library(lab.folder / "group.so", source=GROUP)
+    source = f"""{IN_NATIVE_CODE}
+        free.start(free.wait_a_while)
+        announce("ready")
+        holding.lock()
+    """
+
+    report = inspect(lab, start_plain(lab, source).pid)
+
+    assert verdict(report) == ("none", set())
 
 
 @pytest.mark.parametrize(

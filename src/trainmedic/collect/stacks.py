@@ -7,6 +7,7 @@ import sys
 import sysconfig
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -38,6 +39,12 @@ class _SpyThread(msgspec.Struct):
     thread_name: str | None
     frames: list[_SpyFrame]
     os_thread_id: int | None = None  # known from Python 3.11
+    owns_gil: bool = False
+
+
+class Dump(NamedTuple):
+    threads: tuple[Thread, ...]  # those that are in Python code
+    gil_holder: Thread | None  # which may be in none
 
 
 def _find_py_spy() -> str:
@@ -67,6 +74,10 @@ async def _run(command: list[str], deadline_s: float) -> bytes:
 
 
 async def python_stacks(pid: int, deadline_s: float = PYTHON_DEADLINE_S) -> tuple[Thread, ...]:
+    return (await dump(pid, deadline_s)).threads
+
+
+async def dump(pid: int, deadline_s: float) -> Dump:
     """Without pausing the process: a blocking read hangs on one in uninterruptible sleep."""
     command = [_find_py_spy(), "dump", "--nonblocking", "--json", "--pid", str(procfs.door(pid))]
     try:
@@ -77,12 +88,12 @@ async def python_stacks(pid: int, deadline_s: float = PYTHON_DEADLINE_S) -> tupl
     for thread in found:
         frames = [frame for frame in thread.frames if "/trainmedic/probe/" not in frame.filename]
         del frames[INNER_FRAMES:-OUTER_FRAMES]
-        if frames:
-            # From Python 3.11 py-spy gives qualified names, such as Thread.run.
-            stack = tuple(Frame(one.filename, one.line, one.name.rpartition(".")[2]) for one in frames)
-            is_main = thread is found[-1]  # the interpreter lists its newest thread first
-            threads.append(Thread(stack, is_main, thread.thread_name or "", thread.thread_id, thread.os_thread_id))
-    return tuple(threads)
+        # From Python 3.11 py-spy gives qualified names, such as Thread.run.
+        stack = tuple(Frame(one.filename, one.line, one.name.rpartition(".")[2]) for one in frames)
+        is_main = thread is found[-1]  # the interpreter lists its newest thread first
+        threads.append(Thread(stack, is_main, thread.thread_name or "", thread.thread_id, thread.os_thread_id))
+    holders = (thread for thread, seen in zip(threads, found, strict=True) if seen.owns_gil)
+    return Dump(tuple(thread for thread in threads if thread.stack), next(holders, None))
 
 
 async def restless_threads(pid: int, seconds: int) -> set[int]:

@@ -4,7 +4,7 @@ import enum
 import re
 from collections.abc import Iterable
 
-from trainmedic.diagnose import code
+from trainmedic.diagnose import code, knots
 from trainmedic.diagnose.roster import Roster
 from trainmedic.evidence import Process, Snapshot, Thread
 from trainmedic.evidence.vigil import Beat, Vigil
@@ -63,6 +63,8 @@ class Outlooks:
 
     def of(self, process: Process) -> Outlook:
         """Of a rank or main process, with whatever it waits for inside the job other than its peers."""
+        if knots.traps_the_gil(self._beats[process.pid]):
+            return Outlook.DEAD_END
         own = self._of_process(process)
         return max([own, *map(self._of_process, self.suppliers(process))])
 
@@ -105,6 +107,8 @@ class Outlooks:
     def _of_process(self, process: Process) -> Outlook:
         main, beat = self.main_of(process)
         beats, threads = self._beats[process.pid], self._samples[process.pid].threads
+        if knots.traps_the_gil(beats):
+            return Outlook.DEAD_END
         found = [self._of_thread(process, main, beat)]
         for thread in self._partners(process):
             found.append(
@@ -129,7 +133,7 @@ class Outlooks:
             return activity
         if beat.woke or beat.state != "S":
             return Outlook.MAY_WAKE
-        if thread.parked:
+        if thread.parked or (thread.tid and knots.behind(self._beats[process.pid], thread.tid)):
             return Outlook.DEAD_END
         if process.membership and is_in_collective(thread, beat):  # a GPU may still be at work on it
             return Outlook.MAY_WAKE if self.uses_gpu(process) else Outlook.DEAD_END
@@ -151,7 +155,8 @@ def _of_native_threads(beats: Iterable[Beat]) -> list[Outlook]:
     found = []
     for beat in beats:
         is_busy = beat.cpu_share >= BUSY_SHARE
-        if (beat.name == "pt_gloo_runloop" and beat.woke) or (is_busy and beat.faults >= NEW_PAGES):
+        has_communicated = beat.name == knots.GLOO_WORKER and beat.woke and beat.obstacle != "gil"
+        if has_communicated or (is_busy and beat.faults >= NEW_PAGES):
             found.append(Outlook.WORKING)
         elif is_busy:
             found.append(Outlook.BUSY)

@@ -7,7 +7,7 @@ asks the rest of the diagnosis why.
 from collections import Counter
 from dataclasses import dataclass
 
-from trainmedic.diagnose import absentees, code, hangs, picture, words
+from trainmedic.diagnose import absentees, code, hangs, knots, picture, words
 from trainmedic.diagnose.finding import Finding, Row, telling_frames
 from trainmedic.diagnose.outlook import ENDLESS_SLEEP_S, Outlook, is_frozen
 from trainmedic.diagnose.scene import Scene
@@ -32,6 +32,8 @@ def judge(scene: Scene, limit_s: float | None) -> Judgement:
         return Judgement(Finding("none", "unknown", pause, rows=scene.rows()), is_settled=True)
     if lost := [seat for seat in scene.seats if _is_lost(scene, seat)]:
         return _hung(scene, _blame(scene, lost))
+    if knotted := [seat for seat in scene.live if _is_knotted(scene, seat)]:
+        return _hung(scene, _blame_knot(scene, knotted))
     if Outlook.WORKING in scene.outlook.values():
         return Judgement(_healthy(scene), is_working=True)
     stuck = [seat for seat in scene.others if scene.outlook[seat.rank] is Outlook.DEAD_END]
@@ -64,6 +66,11 @@ def _is_lost(scene: Scene, seat: Seat) -> bool:
     if scene.outlook[seat.rank] is Outlook.WORKING:
         return False
     return seat.is_defunct or is_frozen(scene.beat(seat)) or seat.has_failed
+
+
+def _is_knotted(scene: Scene, seat: Seat) -> bool:
+    pid = seat.process.pid
+    return scene.outlook[seat.rank] is Outlook.DEAD_END and bool(knots.find(scene.vigil.beats[pid], pid))
 
 
 def _is_deadlocked(scene: Scene) -> bool:
@@ -125,6 +132,12 @@ def _blame(scene: Scene, seats: list[Seat]) -> Finding:
         )
         finding.summary = f"the main thread of {who} has ended, and left the process defunct"
         finding.advice = ["Look for its error at the end of the job's output. Only SIGKILL ends such a process."]
+    return finding
+
+
+def _blame_knot(scene: Scene, seats: list[Seat]) -> Finding:
+    finding, pid = _blame(scene, seats), seats[0].process.pid
+    knots.explain(finding, scene.vigil.beats[pid], pid, scene.boards[-1].snapshot.samples[pid])
     return finding
 
 

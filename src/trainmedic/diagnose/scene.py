@@ -34,7 +34,7 @@ class Scene:
     def _time_without_progress(self) -> float:
         """At least the time that we watched. The kernel knows when the threads that take part in a step last ran."""
         beats = [beat for seat in self.live for beat in self.vigil.beats[seat.process.pid].values()]
-        witnesses = [beat for beat in beats if beat.name.startswith(_WITNESSES)]
+        witnesses = [beat for beat in beats if beat.name.startswith(_WITNESSES) and beat.obstacle != "gil"]
         sleepers = [beat for beat in map(self.beat, self.live) if not beat.woke]
         ages = [beat.idle_s for beat in (*witnesses, *sleepers)]
         if len(sleepers) < len(self.live):

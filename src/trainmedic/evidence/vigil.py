@@ -9,6 +9,7 @@ from msgspec import Struct
 Obstacle = Literal[
     "",  # none, or none that could be seen
     "futex",  # a lock, a queue, or a wait for native code
+    "gil",  # of a thread that sleeps with it; this one wakes every 5 ms to ask again
     "timer",
     "child",
     "poll",
@@ -27,6 +28,7 @@ class Beat(Struct, frozen=True, omit_defaults=True):
     obstacle: Obstacle = ""
     is_timed: bool | None = None  # whether its wait ends by itself; None if that cannot be read
     sleep_s: float | None = None  # the most that is left of a timer
+    awaited: int | None = None  # the thread whose mutex, GIL or end it has waited for all along
     idle_s: float | None = None  # since it last ran, even before we came
     woke: bool = False
     moved: bool = False  # its Python stack changed

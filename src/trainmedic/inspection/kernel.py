@@ -42,6 +42,7 @@ class Task:
     obstacle: Obstacle = ""
     is_timed: bool | None = None
     sleep_s: float | None = None
+    awaited: int | None = None  # the thread whose mutex or end it waits for
     last_ran_s: float | None = None  # on its processor's clock
 
 

@@ -14,7 +14,7 @@ from trainmedic.diagnose import code
 from trainmedic.diagnose.outlook import BUSY_SHARE
 from trainmedic.evidence import Sample, Snapshot, Stack, Thread
 from trainmedic.evidence.vigil import Beat, Obstacle
-from trainmedic.inspection import files, kernel
+from trainmedic.inspection import files, kernel, locks
 from trainmedic.inspection.census import Census, Resident
 from trainmedic.inspection.connections import Connections
 from trainmedic.inspection.kernel import Task
@@ -33,6 +33,7 @@ class View:
 
     tasks: dict[int, Task]
     threads: tuple[Thread, ...] = ()
+    gil_holder: Thread | None = None
     problem: str | None = None
 
 
@@ -84,7 +85,7 @@ class Sampler:
         if resident.now() is None:
             return None
         try:
-            view = View(await within(KERNEL_DEADLINE_S, lambda: kernel.read_tasks(pid, lambda fd: self._kind(pid, fd))))
+            view = View(await within(KERNEL_DEADLINE_S, lambda: self._read_tasks(pid)))
         except TimeoutError:
             self._unreadable[pid] = "its memory is locked"
             view = View({pid: task} if (task := kernel.read_task(pid, pid)) else {})
@@ -94,6 +95,11 @@ class Sampler:
             await self._add_stacks(resident, view, give_up)
         return view
 
+    def _read_tasks(self, pid: int) -> dict[int, Task]:
+        tasks = kernel.read_tasks(pid, lambda fd: self._kind(pid, fd))
+        locks.add_waits(pid, tasks)
+        return tasks
+
     def _kind(self, pid: int, fd: int) -> Obstacle:
         file = procfs.link(f"/proc/{procfs.door(pid)}/fd/{fd}")
         is_shared = fd <= 2 or file in self._held_outside or self._connections.is_tcp(file)
@@ -102,14 +108,14 @@ class Sampler:
     async def _add_stacks(self, resident: Resident, view: View, give_up: float) -> None:
         pid, earlier = resident.pid, self._latest.get(resident.pid)
         if earlier and earlier.threads and _has_not_run(earlier, view):
-            view.threads = earlier.threads
+            view.threads, view.gil_holder = earlier.threads, earlier.gil_holder
             return
         async with self._readers:
             if pid in self._unreadable or time.monotonic() > give_up - 0.2:
                 view.problem = self._unreadable.get(pid, "there was no time to read it")
                 return
             try:
-                view.threads = await stacks.python_stacks(pid, round(give_up - time.monotonic(), 1))
+                view.threads, view.gil_holder = await stacks.dump(pid, round(give_up - time.monotonic(), 1))
             except stacks.DeniedError:
                 self.is_denied = True
                 view.problem = self._unreadable[pid] = "ptrace is denied"
@@ -143,7 +149,8 @@ def _has_not_run(earlier: View, view: View) -> bool:
 def _match_tasks(pid: int, view: View) -> None:
     """Give each Python thread the id by which we know it."""
     by_own_tid = {task.own_tid: tid for tid, task in view.tasks.items()}
-    for thread in view.threads:
+    holder = view.gil_holder
+    for thread in (*view.threads, holder) if holder and not holder.stack else view.threads:
         # Before 3.11 Python keeps only the ident: an address at the top of the thread's stack.
         depths = [(thread.ident - task.arguments[6], tid) for tid, task in view.tasks.items() if task.arguments[6:]]
         below = min((pair for pair in depths if 0 < pair[0] < THREAD_STACK_BYTES and pair[1] != pid), default=(0, None))
@@ -171,6 +178,17 @@ def beats(looks: list[Look]) -> dict[int, dict[int, Beat]]:
     return {pid: {tid: _beat(looks, pid, tid, clocks) for tid in view.tasks} for pid, view in last.items()}
 
 
+def _woke(views: list[View], tid: int) -> bool:
+    tasks = [view.tasks[tid] for view in views if tid in view.tasks]
+    return len(tasks) < 2 or tasks[0].switches != tasks[-1].switches or any(task.state == "R" for task in tasks)
+
+
+def _sleeping_gil_holder(views: list[View], tid: int) -> int | None:
+    """If the thread was once seen to ask for the GIL, and the holder has not run, then it is still asking."""
+    holders = (view.gil_holder.tid for view in views if view.tasks[tid].obstacle == "gil" and view.gil_holder)
+    return next((holder for holder in holders if holder and not _woke(views, holder)), None)
+
+
 def _beat(looks: list[Look], pid: int, tid: int, clocks: dict[int, float]) -> Beat:
     seen = [(look, look.views[pid]) for look in looks if pid in look.views and tid in look.views[pid].tasks]
     first, last = seen[0][1].tasks[tid], seen[-1][1].tasks[tid]
@@ -181,16 +199,19 @@ def _beat(looks: list[Look], pid: int, tid: int, clocks: dict[int, float]) -> Be
     is_restless = any(names & look.restless.get(pid, set()) for look in looks)
     cpu_share = (last.cpu_s - first.cpu_s) / span_s if span_s else 0.0
     is_running = all(view.tasks[tid].state == "R" for _, view in seen)  # on a crowded host it may get little CPU
+    views = [view for _, view in seen]
+    woke, holder = _woke(views, tid), _sleeping_gil_holder(views, tid)
     now_s = clocks.get(last.processor)
     return Beat(
         state=last.state,
         name=last.name,
         wchan=last.wchan,
-        obstacle=last.obstacle,
+        obstacle="gil" if holder else "futex" if last.obstacle == "gil" else last.obstacle,
         is_timed=last.is_timed,
         sleep_s=last.sleep_s,
+        awaited=holder or (None if woke else last.awaited),
         idle_s=None if now_s is None or not last.last_ran_s else max(now_s - last.last_ran_s, 0.0),
-        woke=len(seen) == 1 or last.switches != first.switches or any(view.tasks[tid].state == "R" for _, view in seen),
+        woke=woke,
         moved=len(places) > 1 or (is_restless and (is_running or cpu_share > BUSY_SHARE)),
         cpu_share=max(cpu_share, 1.0 if is_running else 0.0),
         faults=last.faults - first.faults,
