@@ -47,6 +47,7 @@ def train(rank, store, ranks, steps, pause_s, workers):
     if rank == 0:
         Path("steps.json").write_text(json.dumps(list(times_ms)[WARM_UP:]))
     dist.barrier()
+    del model  # if it outlives the group, its destructor can deadlock with gloo's worker over the GIL
     dist.destroy_process_group()
 
 

@@ -64,6 +64,7 @@ def main():
             optimizer.step()
             optimizer.zero_grad()
     dist.barrier()
+    del model, loss  # a model that outlives its group can deadlock with gloo over the GIL
     dist.destroy_process_group()
 
 
