@@ -3,6 +3,7 @@
 soak_job.py [fork | spawn]      with neither, it is one rank of those that RANK and WORLD_SIZE describe
 """
 
+import atexit
 import ctypes
 import functools
 import json
@@ -71,6 +72,7 @@ def main(rank):
     note("started", rank)
     point(rank, "start")
     dist.init_process_group("gloo") if "RANK" in os.environ else rig.join(rank, PLAN["ranks"])
+    atexit.register([dist.group.WORLD].clear)  # a model that outlives its group can deadlock with gloo over the GIL
     point(rank, "set-up")
     exercises = Exercises(functools.partial(point, rank, "data worker"))
     for exercises.round in range(PLAN["rounds"]):
