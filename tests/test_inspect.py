@@ -1,8 +1,10 @@
 """What `trainmedic inspect` says of real jobs. Which processes it takes for the job is in test_inspect_family."""
 
 import os
+import re
 import signal
 import sys
+import textwrap
 
 import forge
 import pytest
@@ -154,6 +156,7 @@ def test_threads_that_hold_each_others_lock_are_stuck(lab, version):
 GROUP = """
     #include <pthread.h>
     #include <sys/prctl.h>
+    #include <sys/syscall.h>
     #include <time.h>
     #include <unistd.h>
     static pthread_mutex_t first = PTHREAD_MUTEX_INITIALIZER, second = PTHREAD_MUTEX_INITIALIZER;
@@ -176,8 +179,11 @@ GROUP = """
     void lock() { may_go_on = true; pthread_mutex_lock(&first); }
     void join() { may_go_on = true; pthread_join(worker, 0); }
     void lock_second() { pthread_mutex_lock(&second); }
+    void lock_twice() { may_go_on = true; lock_second(); lock_second(); }
+    void count_down() { static int count = 1; syscall(SYS_futex, &count, 0, 1, 0); }  // as std::latch waits
     void wait_a_while() {
-        pthread_cond_t never = PTHREAD_COND_INITIALIZER;
+        prctl(PR_SET_NAME, "uploader");
+        static pthread_cond_t never = PTHREAD_COND_INITIALIZER;
         for (lock_second();;) {
             timespec soon = {time(0) + 1, 0};
             pthread_cond_timedwait(&never, &second, &soon);
@@ -190,11 +196,13 @@ IN_NATIVE_CODE = """
         callback = ctypes.CFUNCTYPE(None)(lambda: None)
         def monitor():
             while True:
+                print("alive", flush=True)
                 time.sleep(0.1)
         threading.Thread(target=monitor, daemon=True).start()
 """
 WORKER_WANTS_THE_GIL = (
-    "the main thread waits in native code for pt_gloo_runloop, which waits for the GIL, held by the main"
+    r"in rank 0, the main thread waits in native code for pt_gloo_runloop \(\d+\), "
+    "which waits for the GIL, held by the main thread"
 )
 
 
@@ -212,14 +220,14 @@ def test_a_thread_that_asks_for_the_gil_in_vain_is_not_working(lab, call, versio
     report = inspect(lab, job.pid)
 
     assert (report["cause"], report["certainty"]) == ("rank-stuck", "likely")
-    assert rows(report)["Why"].startswith(WORKER_WANTS_THE_GIL)
+    assert re.fullmatch(WORKER_WANTS_THE_GIL, rows(report)["Why"])
+    assert "release the GIL" in report["advice"][0]
     assert lines(report)[:1] == marked_lines(lab.folder / "job.py")
 
 
 def test_native_mutexes_taken_in_opposite_orders_are_a_hang(lab):
     forge.library(lab.folder / "group.so", source=GROUP)
-    source = """
-        free = ctypes.CDLL("./group.so")
+    source = f"""{IN_NATIVE_CODE}
         free.lock_second()
         free.start(free.lock_second)
         announce("ready")
@@ -229,21 +237,63 @@ def test_native_mutexes_taken_in_opposite_orders_are_a_hang(lab):
     report = inspect(lab, start_plain(lab, source).pid)
 
     assert report["cause"] == "rank-stuck"
-    assert rows(report)["Why"].endswith("for pt_gloo_runloop, which waits in native code for the main thread")
+    assert rows(report)["Why"].endswith("), which waits in native code for the main thread")
     assert lines(report)[:1] == marked_lines(lab.folder / "job.py")
 
 
-def test_the_gil_may_be_held_in_a_wait_for_a_thread_that_does_not_need_it(lab):
+@pytest.mark.parametrize(
+    "wait",
+    [
+        "free.start(free.wait_a_while); holding.lock()",  # the worker does not need the GIL
+        "free.start(callback); holding.lock_twice()",  # another thread may yet unlock it
+        "signal.signal(14, print); signal.setitimer(0, 0.2, 0.2); free.start(callback); holding.lock()",
+    ],
+)
+def test_a_native_wait_with_no_certain_cycle_is_neither_hung_nor_healthy(lab, wait):
+    (lab.folder / "group.so").symlink_to(forge.library(lab.folder / "python_bindings.so", source=GROUP))
+
+    report = inspect(lab, start_plain(lab, f"{IN_NATIVE_CODE}        announce('ready'); {wait}\n").pid)
+
+    assert (report["cause"], report["certainty"]) == ("none", "unknown")
+
+
+@pytest.mark.parametrize(("call", "cause"), [("join", "rank-stuck"), ("count_down", "none")])
+def test_a_containers_small_thread_ids_are_told_from_counts(lab, call, cause):
+    container = ["unshare", "--pid", "--fork", "--mount-proc"]
+    if lab.plain([*container, "true"]).returncode:
+        pytest.skip("needs a PID namespace")
     forge.library(lab.folder / "group.so", source=GROUP)
-    source = f"""{IN_NATIVE_CODE}
-        free.start(free.wait_a_while)
+    source = f"""
+        callback = ctypes.CFUNCTYPE(None)(lambda: None)
+        ctypes.CDLL("./group.so").start(callback)
         announce("ready")
-        holding.lock()
+        ctypes.PyDLL("./group.so").{call}()
     """
+    job = Unwatched(lab, [*container, *lab.python(PLAIN + source)])
+    assert job.pid_in("ready") == 1
+    (pid,) = lab.survivors() - {job.pid}
+    wait_until_asleep(pid)
 
-    report = inspect(lab, start_plain(lab, source).pid)
+    assert inspect(lab, pid)["cause"] == cause
 
-    assert verdict(report) == ("none", set())
+
+def test_ranks_that_are_each_deadlocked_in_native_code_are_all_named(lab):
+    forge.library(lab.folder / "group.so", source=GROUP)
+    source = f"""{ANNOUNCE}
+        def main(rank):{textwrap.indent(IN_NATIVE_CODE, "    ")}
+            free.start(callback)
+            announce(rank)
+            if rank == 0:
+                holding.lock()
+            holding.join()
+    """
+    job = Unwatched(lab, rigged(lab, source))
+    wait_until_asleep(job.pid_in(0), job.pid_in(1))
+
+    report = inspect(lab, job.pid)
+
+    assert verdict(report) == ("rank-stuck", {0, 1})
+    assert [one["text"][:9] for one in report["details"] if one["label"] == "Why"] == ["in rank 0", "in rank 1"]
 
 
 @pytest.mark.parametrize(

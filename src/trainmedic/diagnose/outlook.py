@@ -61,9 +61,12 @@ class Outlooks:
     def uses_gpu(self, process: Process) -> bool:
         return any(beat.name.startswith(_GPU_THREADS) for beat in self._beats[process.pid].values())
 
+    def is_knotted(self, process: Process) -> bool:
+        return bool(knots.find(self._beats[process.pid], process.pid))
+
     def of(self, process: Process) -> Outlook:
         """Of a rank or main process, with whatever it waits for inside the job other than its peers."""
-        if knots.traps_the_gil(self._beats[process.pid]):
+        if self.is_knotted(process):
             return Outlook.DEAD_END
         own = self._of_process(process)
         return max([own, *map(self._of_process, self.suppliers(process))])
@@ -107,7 +110,7 @@ class Outlooks:
     def _of_process(self, process: Process) -> Outlook:
         main, beat = self.main_of(process)
         beats, threads = self._beats[process.pid], self._samples[process.pid].threads
-        if knots.traps_the_gil(beats):
+        if self.is_knotted(process):
             return Outlook.DEAD_END
         found = [self._of_thread(process, main, beat)]
         for thread in self._partners(process):

@@ -32,7 +32,7 @@ def judge(scene: Scene, limit_s: float | None) -> Judgement:
         return Judgement(Finding("none", "unknown", pause, rows=scene.rows()), is_settled=True)
     if lost := [seat for seat in scene.seats if _is_lost(scene, seat)]:
         return _hung(scene, _blame(scene, lost))
-    if knotted := [seat for seat in scene.live if _is_knotted(scene, seat)]:
+    if knotted := [seat for seat in scene.live if scene.outlooks.is_knotted(seat.process)]:
         return _hung(scene, _blame_knot(scene, knotted))
     if Outlook.WORKING in scene.outlook.values():
         return Judgement(_healthy(scene), is_working=True)
@@ -66,11 +66,6 @@ def _is_lost(scene: Scene, seat: Seat) -> bool:
     if scene.outlook[seat.rank] is Outlook.WORKING:
         return False
     return seat.is_defunct or is_frozen(scene.beat(seat)) or seat.has_failed
-
-
-def _is_knotted(scene: Scene, seat: Seat) -> bool:
-    pid = seat.process.pid
-    return scene.outlook[seat.rank] is Outlook.DEAD_END and bool(knots.find(scene.vigil.beats[pid], pid))
 
 
 def _is_deadlocked(scene: Scene) -> bool:
@@ -136,8 +131,17 @@ def _blame(scene: Scene, seats: list[Seat]) -> Finding:
 
 
 def _blame_knot(scene: Scene, seats: list[Seat]) -> Finding:
-    finding, pid = _blame(scene, seats), seats[0].process.pid
-    knots.explain(finding, scene.vigil.beats[pid], pid, scene.boards[-1].snapshot.samples[pid])
+    """Each of them is stuck by itself, whatever the others do."""
+    finding, beats, first = _blame(scene, seats[:1]), scene.vigil.beats, seats[0].process.pid
+    if finding.cause in ("rank-stuck", "exit-hang"):
+        finding.advice = knots.advice(beats[first], first)
+        if len(seats) > 1:
+            finding.culprits = [seat.process for seat in seats]
+            finding.summary = f"{words.ranks(seat.rank for seat in seats)} are each deadlocked in native code"
+    for seat in reversed(seats[:3]):
+        pid = seat.process.pid
+        text = knots.describe(beats[pid], pid, scene.boards[-1].snapshot.samples[pid])
+        finding.rows.insert(0, Row("Why", f"in rank {seat.rank}, {text}" if scene.has_ranks else text))
     return finding
 
 

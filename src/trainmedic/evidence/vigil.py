@@ -9,7 +9,7 @@ from msgspec import Struct
 Obstacle = Literal[
     "",  # none, or none that could be seen
     "futex",  # a lock, a queue, or a wait for native code
-    "gil",  # of a thread that sleeps with it; this one wakes every 5 ms to ask again
+    "gil",  # it wakes every 5 ms, only to ask for the GIL again
     "timer",
     "child",
     "poll",

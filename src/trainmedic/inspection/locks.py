@@ -8,37 +8,53 @@ import struct
 from trainmedic.collect import procfs
 from trainmedic.inspection.kernel import Task
 
+THREAD_STACK_BYTES = 2**26
 _FUTEX_PRIVATE = 0x80
-_CONTENDED = 2  # what a waiter expects to find in glibc's mutex
-_OWNER_OFFSET = 8  # in pthread_mutex_t
-# The interpreter's data, and the zeroed part that follows it without a name.
-_STATIC_DATA = re.compile(
-    rb"^(\w+)-(\w+) rw-p .*/(?:lib)?python[^/\n]*$(?:\n\2-(\w+) rw-p \w+ 00:00 0 *$)?", re.MULTILINE
-)
+_MUTEX = struct.Struct("4i")  # the start of glibc's pthread_mutex_t: state, count, owner and users
+_CONTENDED = 2
+# A file's writable data, and the zeroed part that follows it without a name.
+_STATIC_DATA = re.compile(r"^(\w+)-(\w+) rw-p \S+ \S+ \d+ +(/.*)(?:\n\2-(\w+) rw-p \w+ 00:00 0 *$)?", re.MULTILINE)
+_LIBPYTHON = re.compile(r"/libpython3\.\d+[a-z]*\.so[^/]*$")
 
 
 def add_waits(pid: int, tasks: dict[int, Task]) -> None:
     """This needs the process's memory lock, so give it a deadline."""
     waiters = {tid: task for tid, task in tasks.items() if task.call == "futex"}
     by_own_tid = {task.own_tid: tid for tid, task in tasks.items()}
-    interpreter = _static_data(pid) if any(task.is_timed for task in waiters.values()) else []
+    interpreter = _interpreters_data(pid) if any(task.is_timed for task in waiters.values()) else []
     for tid, task in waiters.items():
-        if not task.is_timed:
-            task.awaited = by_own_tid.get(_awaited(f"/proc/{pid}/task/{tid}", task))
-        elif any(task.arguments[0] in addresses for addresses in interpreter):  # its only timed wait on static data
-            task.obstacle = "gil"
+        address, _, expected = task.arguments[:3]
+        if task.is_timed:
+            if any(address in data for data in interpreter):  # the GIL is the one static object that it waits on so
+                task.obstacle = "gil"
+        elif expected in by_own_tid and _is_joining(task, tasks[by_own_tid[expected]]):
+            task.awaited = by_own_tid[expected]
+        elif expected == _CONTENDED:
+            task.awaited = by_own_tid.get(_owner(f"/proc/{pid}/task/{tid}", address))
+        if task.awaited == tid:  # a mutex that serves as a semaphore
+            task.awaited = None
 
 
-def _static_data(pid: int) -> list[range]:
-    found = _STATIC_DATA.findall(procfs.read(f"/proc/{procfs.door(pid)}/maps"))
-    return [range(int(start, 16), int(zeroed_end or end, 16)) for start, end, zeroed_end in found]
+def _interpreters_data(pid: int) -> list[range]:
+    folder = f"/proc/{procfs.door(pid)}"
+    program = procfs.link(f"{folder}/exe")
+    return [
+        range(int(start, 16), int(zeroed_end or end, 16))
+        for start, end, file, zeroed_end in _STATIC_DATA.findall(procfs.text(procfs.read(f"{folder}/maps")))
+        if file == program or _LIBPYTHON.search(file)
+    ]
 
 
-def _awaited(folder: str, task: Task) -> int:
-    """A thread id as the process knows it, or a number that is none."""
-    address, operation, expected = task.arguments[:3]
-    if expected != _CONTENDED:
-        return 0 if operation & _FUTEX_PRIVATE else expected  # pthread_join waits for the kernel to clear that id
+def _is_joining(task: Task, target: Task) -> bool:
+    """pthread_join waits for the kernel to clear the target's id, which lies at the top of the target's stack."""
+    address, operation = task.arguments[:2]
+    is_on_its_stack = any(0 < address - pointer < THREAD_STACK_BYTES for pointer in target.arguments[6:])
+    return is_on_its_stack and not operation & _FUTEX_PRIVATE
+
+
+def _owner(folder: str, address: int) -> int:
+    """By the id that the process knows it by. 0 if this is no mutex."""
     with contextlib.suppress(OSError, OverflowError, struct.error), open(f"{folder}/mem", "rb", buffering=0) as memory:
-        return int(struct.unpack("i", os.pread(memory.fileno(), 4, address + _OWNER_OFFSET))[0])
+        state, _, owner, users = _MUTEX.unpack(os.pread(memory.fileno(), _MUTEX.size, address))
+        return int(owner) if state == _CONTENDED and users > 0 else 0
     return 0

@@ -18,10 +18,10 @@ from trainmedic.inspection import files, kernel, locks
 from trainmedic.inspection.census import Census, Resident
 from trainmedic.inspection.connections import Connections
 from trainmedic.inspection.kernel import Task
+from trainmedic.inspection.locks import THREAD_STACK_BYTES
 
 KERNEL_DEADLINE_S, STACKS_DEADLINE_S = 1.0, 2.0
 READERS = 8
-THREAD_STACK_BYTES = 2**26
 
 _TAKES_A_LOCK = re.compile(r"^with [\w., \[\]]+:|\.acquire\(\)|\.get\((block=True)?\)")
 _WAITS_FOR_WORK = re.compile(r"\.wait\(\)")
@@ -183,10 +183,17 @@ def _woke(views: list[View], tid: int) -> bool:
     return len(tasks) < 2 or tasks[0].switches != tasks[-1].switches or any(task.state == "R" for task in tasks)
 
 
-def _sleeping_gil_holder(views: list[View], tid: int) -> int | None:
-    """If the thread was once seen to ask for the GIL, and the holder has not run, then it is still asking."""
-    holders = (view.gil_holder.tid for view in views if view.tasks[tid].obstacle == "gil" and view.gil_holder)
-    return next((holder for holder in holders if holder and not _woke(views, holder)), None)
+def _wait(views: list[View], tid: int) -> tuple[Obstacle, int | None]:
+    """What the thread waits for, and the thread that has held that all along."""
+    tasks, woke = [view.tasks[tid] for view in views], _woke(views, tid)
+    if woke:
+        # If it was once seen to ask for the GIL, and the holder has not run, then it is still asking.
+        holders = (view.gil_holder.tid for view in views if view.tasks[tid].obstacle == "gil" and view.gil_holder)
+        holder = next((holder for holder in holders if holder and not _woke(views, holder)), None)
+        if holder or {task.obstacle for task in tasks if task.obstacle} == {"gil"}:
+            return "gil", holder
+    awaited = None if woke else next((task.awaited for task in reversed(tasks) if task.awaited), None)
+    return "futex" if tasks[-1].obstacle == "gil" else tasks[-1].obstacle, awaited
 
 
 def _beat(looks: list[Look], pid: int, tid: int, clocks: dict[int, float]) -> Beat:
@@ -200,18 +207,18 @@ def _beat(looks: list[Look], pid: int, tid: int, clocks: dict[int, float]) -> Be
     cpu_share = (last.cpu_s - first.cpu_s) / span_s if span_s else 0.0
     is_running = all(view.tasks[tid].state == "R" for _, view in seen)  # on a crowded host it may get little CPU
     views = [view for _, view in seen]
-    woke, holder = _woke(views, tid), _sleeping_gil_holder(views, tid)
+    obstacle, awaited = _wait(views, tid)
     now_s = clocks.get(last.processor)
     return Beat(
         state=last.state,
         name=last.name,
         wchan=last.wchan,
-        obstacle="gil" if holder else "futex" if last.obstacle == "gil" else last.obstacle,
+        obstacle=obstacle,
         is_timed=last.is_timed,
         sleep_s=last.sleep_s,
-        awaited=holder or (None if woke else last.awaited),
+        awaited=awaited,
         idle_s=None if now_s is None or not last.last_ran_s else max(now_s - last.last_ran_s, 0.0),
-        woke=woke,
+        woke=_woke(views, tid),
         moved=len(places) > 1 or (is_restless and (is_running or cpu_share > BUSY_SHARE)),
         cpu_share=max(cpu_share, 1.0 if is_running else 0.0),
         faults=last.faults - first.faults,
