@@ -94,7 +94,7 @@ def test_stdin_and_inherited_descriptors_reach_the_job(lab):
 def test_the_job_inherits_no_descriptors_and_no_signal_settings_of_ours(lab):
     command = ["sh", "-c", "ls /proc/self/fd; grep -E 'SigBlk|SigIgn' /proc/self/status; ulimit -n"]
 
-    assert lab.run(command, preexec_fn=None).stdout == lab.plain(command).stdout
+    assert lab.run(command).stdout == lab.plain(command).stdout
 
 
 def test_the_environment_gains_only_what_lets_the_probe_in(lab):
