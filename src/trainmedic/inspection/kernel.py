@@ -22,6 +22,8 @@ _CALLS = dict(zip(_NUMBERS.get(platform.machine(), ()), _NAMES.split(), strict=F
 _TIMEOUT_ARGUMENT = {"futex": 3, "ppoll": 2, "pselect6": 4, "select": 4}
 _BY_WCHAN: dict[str, Obstacle] = {"futex": "futex", "nanosleep": "timer", "do_wait": "child", "poll": "poll"}
 _TIMER_ABSTIME = 1
+THREAD_STACK_BYTES = 2**26
+UNREADABLE = (OSError, OverflowError, struct.error)
 
 FileKind = Callable[[int], Obstacle]
 
@@ -44,6 +46,11 @@ class Task:
     sleep_s: float | None = None
     awaited: int | None = None  # the thread whose mutex or end it waits for
     last_ran_s: float | None = None  # on its processor's clock
+
+    def height_in_stack(self, address: int) -> int | None:
+        """How far the address lies above the stack pointer. None if it is not on this thread's stack."""
+        height = address - self.arguments[6] if self.arguments[6:] else 0
+        return height if 0 < height < THREAD_STACK_BYTES else None
 
 
 def read_tasks(pid: int, file_kind: FileKind) -> dict[int, Task]:
@@ -105,14 +112,19 @@ def _add_wait(folder: str, task: Task, file_kind: FileKind) -> None:
         task.obstacle = "futex" if call == "futex" else "poll"
 
 
+def read_memory(folder: str, address: int, layout: str) -> tuple[int, ...]:
+    """Raises one of UNREADABLE."""
+    with open(f"{folder}/mem", "rb", buffering=0) as memory:
+        return struct.unpack(layout, os.pread(memory.fileno(), struct.calcsize(layout), address))
+
+
 def _sleep_s(folder: str, call: str, arguments: list[int]) -> float | None:
     address = arguments[{"nanosleep": 0, "clock_nanosleep": 2}.get(call, 4)]
     try:
-        with open(f"{folder}/mem", "rb", buffering=0) as memory:
-            (seconds,) = struct.unpack("q", os.pread(memory.fileno(), 8, address))
+        seconds: float = read_memory(folder, address, "q")[0]
         if call == "clock_nanosleep" and arguments[1] & _TIMER_ABSTIME:
             seconds -= time.clock_gettime(arguments[0])
-    except (OSError, OverflowError, struct.error):
+    except UNREADABLE:
         return None
     return max(float(seconds), 0.0) + 1
 

@@ -1,16 +1,13 @@
 """Which thread another one waits for in native code: for its mutex, for its end, or for the GIL."""
 
 import contextlib
-import os
 import re
-import struct
 
 from trainmedic.collect import procfs
-from trainmedic.inspection.kernel import Task
+from trainmedic.inspection.kernel import UNREADABLE, Task, read_memory
 
-THREAD_STACK_BYTES = 2**26
 _FUTEX_PRIVATE = 0x80
-_MUTEX = struct.Struct("4i")  # the start of glibc's pthread_mutex_t: state, count, owner and users
+_MUTEX = "4i"  # the start of glibc's pthread_mutex_t: state, count, owner and users
 _CONTENDED = 2
 # A file's writable data, and the zeroed part that follows it without a name.
 _STATIC_DATA = re.compile(r"^(\w+)-(\w+) rw-p \S+ \S+ \d+ +(/.*)(?:\n\2-(\w+) rw-p \w+ 00:00 0 *$)?", re.MULTILINE)
@@ -48,13 +45,12 @@ def _interpreters_data(pid: int) -> list[range]:
 def _is_joining(task: Task, target: Task) -> bool:
     """pthread_join waits for the kernel to clear the target's id, which lies at the top of the target's stack."""
     address, operation = task.arguments[:2]
-    is_on_its_stack = any(0 < address - pointer < THREAD_STACK_BYTES for pointer in target.arguments[6:])
-    return is_on_its_stack and not operation & _FUTEX_PRIVATE
+    return target.height_in_stack(address) is not None and not operation & _FUTEX_PRIVATE
 
 
 def _owner(folder: str, address: int) -> int:
     """By the id that the process knows it by. 0 if this is no mutex."""
-    with contextlib.suppress(OSError, OverflowError, struct.error), open(f"{folder}/mem", "rb", buffering=0) as memory:
-        state, _, owner, users = _MUTEX.unpack(os.pread(memory.fileno(), _MUTEX.size, address))
-        return int(owner) if state == _CONTENDED and users > 0 else 0
+    with contextlib.suppress(*UNREADABLE):
+        state, _, owner, users = read_memory(folder, address, _MUTEX)
+        return owner if state == _CONTENDED and users > 0 else 0
     return 0

@@ -18,7 +18,6 @@ from trainmedic.inspection import files, kernel, locks
 from trainmedic.inspection.census import Census, Resident
 from trainmedic.inspection.connections import Connections
 from trainmedic.inspection.kernel import Task
-from trainmedic.inspection.locks import THREAD_STACK_BYTES
 
 KERNEL_DEADLINE_S, STACKS_DEADLINE_S = 1.0, 2.0
 READERS = 8
@@ -152,8 +151,8 @@ def _match_tasks(pid: int, view: View) -> None:
     holder = view.gil_holder
     for thread in (*view.threads, holder) if holder and not holder.stack else view.threads:
         # Before 3.11 Python keeps only the ident: an address at the top of the thread's stack.
-        depths = [(thread.ident - task.arguments[6], tid) for tid, task in view.tasks.items() if task.arguments[6:]]
-        below = min((pair for pair in depths if 0 < pair[0] < THREAD_STACK_BYTES and pair[1] != pid), default=(0, None))
+        heights = [(task.height_in_stack(thread.ident), tid) for tid, task in view.tasks.items() if tid != pid]
+        below = min(((height, tid) for height, tid in heights if height), default=(0, None))
         thread.tid = pid if thread.main else by_own_tid.get(thread.tid) or below[1]
         if thread.tid in view.tasks:
             task = view.tasks[thread.tid]
@@ -183,9 +182,9 @@ def _woke(views: list[View], tid: int) -> bool:
     return len(tasks) < 2 or tasks[0].switches != tasks[-1].switches or any(task.state == "R" for task in tasks)
 
 
-def _wait(views: list[View], tid: int) -> tuple[Obstacle, int | None]:
+def _wait(views: list[View], tid: int, woke: bool) -> tuple[Obstacle, int | None]:
     """What the thread waits for, and the thread that has held that all along."""
-    tasks, woke = [view.tasks[tid] for view in views], _woke(views, tid)
+    tasks = [view.tasks[tid] for view in views]
     if woke:
         # If it was once seen to ask for the GIL, and the holder has not run, then it is still asking.
         holders = (view.gil_holder.tid for view in views if view.tasks[tid].obstacle == "gil" and view.gil_holder)
@@ -207,7 +206,8 @@ def _beat(looks: list[Look], pid: int, tid: int, clocks: dict[int, float]) -> Be
     cpu_share = (last.cpu_s - first.cpu_s) / span_s if span_s else 0.0
     is_running = all(view.tasks[tid].state == "R" for _, view in seen)  # on a crowded host it may get little CPU
     views = [view for _, view in seen]
-    obstacle, awaited = _wait(views, tid)
+    woke = _woke(views, tid)
+    obstacle, awaited = _wait(views, tid, woke)
     now_s = clocks.get(last.processor)
     return Beat(
         state=last.state,
@@ -218,7 +218,7 @@ def _beat(looks: list[Look], pid: int, tid: int, clocks: dict[int, float]) -> Be
         sleep_s=last.sleep_s,
         awaited=awaited,
         idle_s=None if now_s is None or not last.last_ran_s else max(now_s - last.last_ran_s, 0.0),
-        woke=_woke(views, tid),
+        woke=woke,
         moved=len(places) > 1 or (is_restless and (is_running or cpu_share > BUSY_SHARE)),
         cpu_share=max(cpu_share, 1.0 if is_running else 0.0),
         faults=last.faults - first.faults,
