@@ -118,7 +118,9 @@ def test_glances_at_a_running_thread_do_not_set_off_its_finalizers(lab, version)
                 time.sleep(0)
         def descend(depth): return descend(depth - 1) if depth else (Garbage(), time.sleep(0))
         def glance():
-            for _ in range(3000):
+            glances = 0
+            while glances < 3000 or not finalized_in:  # the main thread may get no turn in the first 3000
+                glances += 1
                 assert frames.of_running_thread(main)[-1][2] == "<module>"
                 time.sleep(0)
         gc.set_threshold(40)
