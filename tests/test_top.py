@@ -14,6 +14,7 @@ import pytest
 from forge import Nvml
 from harness import TRAINMEDIC, marked_lines, rigged, wait_for
 from nodes import Nodes, with_set_up
+from report_runs import dossier_of
 
 from trainmedic.evidence import Frame, folder
 from trainmedic.evidence.environment import Gpu
@@ -72,11 +73,13 @@ def test_a_straggler_on_another_node(lab):
     nodes = Nodes(lab, STRAGGLER)
 
     shown = top_showing(lab, "^> The others keep waiting for rank 1", nodes.folder)
+    so_far = dossier_of(nodes.folder)
     nodes.runs[0].wait_for_stderr("The others keep waiting for rank 1:")
     lab.write("over", "")
 
     assert nodes.finish().statuses == [0, 0]
     assert nodes.host(0) in shown and nodes.host(1) in shown
+    assert not so_far.has_ended and "job.py" in so_far.command
     assert sorted(track.rank for one in folder.load_timelines(nodes.folder) for track in one.ranks) == [0, 1]
 
 

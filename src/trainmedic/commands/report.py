@@ -100,7 +100,7 @@ def read(path: Path, is_redacted: bool) -> Dossier:
 
 
 def _load(path: Path) -> tuple[Evidence, list[Timeline]]:
-    from trainmedic.evidence import Evidence, folder
+    from trainmedic.evidence import Evidence, folder, window
     from trainmedic.viewing import viewer
 
     if not viewer.is_run(path) and (latest := viewer.latest_run(path)):
@@ -114,7 +114,9 @@ def _load(path: Path) -> tuple[Evidence, list[Timeline]]:
                 asking.wait_for_answers()
         timelines = folder.load_timelines(path)
         if is_meeting and timelines:
-            return Evidence(host=timelines[0].host, started_at=min(one.started_at for one in timelines)), timelines
+            command = next((panel.command for panel in window.panels(path).values()), ())
+            started_at = min(one.started_at for one in timelines)
+            return Evidence(host=timelines[0].host, command=command, started_at=started_at), timelines
         return folder.load(path) if is_open or is_meeting else evidence, timelines
     except folder.FolderError as error:
         raise CommandError(str(error)) from None
