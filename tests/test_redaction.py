@@ -42,6 +42,7 @@ def redacted(text, **names):
         ("/scratch/carol/ckpt /scratch/users/dave/x carol", "/scratch/user-3/ckpt ~user-2/x user-3"),
         ("file:///home/erin/x -I/home/erin/include", "file://~user-2/x -I/home/user-2/include"),
         ("/root/.cache", "~/.cache"),
+        (r"C:\Users\bob\x 'd:\\users\\will\\y' bob will", r"C:\Users\user-2\x 'd:\\users\\user-3\\y' user-2 will"),
         ("ssh frank@gpu017; mail a.b+c@uni.example", "ssh user-2@host-1; mail email-1"),
         ("https://me:pw@git.acme.io/x https://t0ken@github.com/y", "https://***@host-2/x https://***@github.com/y"),
         ("GPU-8f2c11aa-03b1-77c2-9e10-5b1f2c3d4e5f 0c:42:a1:5e:00:1f", "device-1 device-2"),

@@ -32,6 +32,7 @@ USER_PLACES = tuple(
     re.compile(pattern.replace("<USER>", f"(?P<name>{USER})"))
     for pattern in (
         HOME,
+        r"\b[A-Za-z]:\\+[Uu]sers\\+<USER>",  # in a config that was written on Windows
         r"(?:/(?:scratch\w?|nobackup)/(?!users?/|home/|u/)|/pytest-of-|/torchinductor_)<USER>",
         rf"(?<![A-Za-z])(?:USER(?:NAME)?|LOGNAME|WANDB_ENTITY){_IS}<USER>{_WHOLE}",
         rf"(?<!install )--(?:user(?:name)?|(?:wandb[._-])?entity)[= ]<USER>{_WHOLE}",
@@ -44,7 +45,9 @@ USER_PLACES = tuple(
         r"\b[Ll]ogged in as: \S+ \(<USER>\)",
     )
 )
-BEFORE_USER = r"(?i:\b(?:user(?:name)?|logname|owner)['\"]?[ =:]+['\"]?|~|/(?:data|work|tmp|mnt|lustre|gpfs|nfs)/)"
+BEFORE_USER = (
+    r"(?i:\b(?:user(?:name)?|logname|owner)['\"]?[ =:]+['\"]?|~|\\users\\+|/(?:data|work|tmp|mnt|lustre|gpfs|nfs)/)"
+)
 BEFORE_HOST = r"(?i:\b(?:host(?:name)?s?|addr|endpoint|node|on)['\"]?[ =:]+['\"]?|@|://)"
 
 _ADDRESS = r"(?i:master[-_](?:addr|ip)|rdzv[-_]endpoint|local[-_]addr|main[-_]process[-_]ip)"
