@@ -3,11 +3,9 @@
 from itertools import pairwise
 
 from trainmedic.evidence import Sample
-from trainmedic.evidence.vigil import Beat
+from trainmedic.evidence.vigil import GLOO_WORKER, Beat
 
 Beats = dict[int, Beat]  # by thread id
-
-GLOO_WORKER = "pt_gloo_runloop"
 
 
 def behind(beats: Beats, tid: int) -> list[int]:

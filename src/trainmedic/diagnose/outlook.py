@@ -7,14 +7,13 @@ from collections.abc import Iterable
 from trainmedic.diagnose import code, knots
 from trainmedic.diagnose.roster import Roster
 from trainmedic.evidence import Process, Snapshot, Thread
-from trainmedic.evidence.vigil import Beat, Vigil
+from trainmedic.evidence.vigil import AUTOGRAD_WORKER, GLOO_WORKER, GPU_THREADS, Beat, Vigil
 
 BUSY_SHARE = 0.05  # of a core; gloo's idle loop takes a tenth of that
 NEW_PAGES = 256
 ENDLESS_SLEEP_S = 1800.0  # torch's longest default timeout
 SLOW_DISK_S = 60.0
 _HELD_BY_KERNEL = ("refrigerator", "vfork", "kernel_clone", "do_fork", "percpu_rwsem")  # and not by a slow disk
-_GPU_THREADS = ("pt_nccl", "pt_autograd", "cuda")
 _TORCHRUN = re.compile(r"\b(torchrun|torch\.distributed\.(run|launch)|accelerate)\b")
 
 
@@ -59,7 +58,7 @@ class Outlooks:
         return bool(process.membership) and beat.state not in "ZT" and is_in_collective(thread, beat)
 
     def uses_gpu(self, process: Process) -> bool:
-        return any(beat.name.startswith(_GPU_THREADS) for beat in self._beats[process.pid].values())
+        return any(beat.name.startswith(GPU_THREADS) for beat in self._beats[process.pid].values())
 
     def is_knotted(self, process: Process) -> bool:
         return bool(knots.find(self._beats[process.pid], process.pid))
@@ -150,7 +149,7 @@ class Outlooks:
 def _is_courier(thread: Thread, beat: Beat) -> bool:
     """It carries batches to the main thread, or runs its backward pass on a GPU."""
     is_carrying = any(frame.function in ("_feed", "_pin_memory_loop") for frame in thread.stack)
-    return not thread.main and (is_carrying or beat.name.startswith("pt_autograd"))
+    return not thread.main and (is_carrying or beat.name.startswith(AUTOGRAD_WORKER))
 
 
 def _of_native_threads(beats: Iterable[Beat]) -> list[Outlook]:
@@ -158,7 +157,7 @@ def _of_native_threads(beats: Iterable[Beat]) -> list[Outlook]:
     found = []
     for beat in beats:
         is_busy = beat.cpu_share >= BUSY_SHARE
-        has_communicated = beat.name == knots.GLOO_WORKER and beat.woke and beat.obstacle != "gil"
+        has_communicated = beat.name == GLOO_WORKER and beat.woke and beat.obstacle != "gil"
         if has_communicated or (is_busy and beat.faults >= NEW_PAGES):
             found.append(Outlook.WORKING)
         elif is_busy:

@@ -7,9 +7,9 @@ from trainmedic.diagnose.roster import World
 from trainmedic.diagnose.seats import Seat
 from trainmedic.diagnose.waits import Board
 from trainmedic.evidence import Frame, Process
-from trainmedic.evidence.vigil import Beat, Vigil
+from trainmedic.evidence.vigil import AUTOGRAD_WORKER, GLOO_WORKER, Beat, Vigil
 
-_WITNESSES = ("pt_gloo_runloop", "pt_autograd")  # each collective or backward pass wakes one of these threads
+_WITNESSES = (GLOO_WORKER, AUTOGRAD_WORKER)  # each collective or backward pass wakes one of these threads
 _OBSTACLES = {"output": "is blocked, as nobody reads its output", "outside": "waits for input from outside the job"}
 
 

@@ -6,6 +6,12 @@ from typing import Literal
 
 from msgspec import Struct
 
+# How torch's native threads are named, in the 15 characters that the kernel keeps.
+GLOO_WORKER = "pt_gloo_runloop"
+AUTOGRAD_WORKER = "pt_autograd"  # followed by its device
+GROUP_THREADS = (GLOO_WORKER, "gloo_tcp_loop", "pt_nccl_watchdg")
+GPU_THREADS = ("pt_nccl", AUTOGRAD_WORKER, "cuda")  # prefixes
+
 Obstacle = Literal[
     "",  # none, or none that could be seen
     "futex",  # a lock, a queue, or a wait for native code

@@ -13,6 +13,7 @@ from itertools import pairwise
 
 from trainmedic.collect import procfs
 from trainmedic.collect.deadline import within
+from trainmedic.evidence.vigil import GROUP_THREADS
 
 DEADLINE_S = 1.5
 
@@ -30,7 +31,6 @@ _LAUNCHERS = re.compile(
 )
 _TERMINALS = ("/dev/pts/", "/dev/tty")
 _FRAMEWORKS = {"torch": b"/libtorch_python.so", "tensorflow": b"/libtensorflow_framework.", "jax": b"/jaxlib/"}
-_GROUP_THREADS = ("pt_gloo_runloop", "gloo_tcp_loop", "pt_nccl_watchdg")
 
 
 @dataclass(eq=False)
@@ -165,7 +165,7 @@ def _read(resident: Resident) -> None:
     """What needs the process's memory lock comes last: one in uninterruptible sleep may hold it for ever."""
     pid, folder = resident.pid, f"/proc/{resident.door}"
     names = (procfs.text(procfs.read(f"/proc/{pid}/task/{tid}/comm")).strip() for tid in procfs.thread_ids(pid))
-    resident.has_joined = any(name in _GROUP_THREADS for name in names)
+    resident.has_joined = any(name in GROUP_THREADS for name in names)
     resident.directory, resident.network = procfs.link(f"{folder}/cwd"), procfs.link(f"{folder}/ns/net")
     resident.files = procfs.files(resident.door)
     executable = procfs.link(f"{folder}/exe")
