@@ -157,7 +157,8 @@ def _of_native_threads(beats: Iterable[Beat]) -> list[Outlook]:
     found = []
     for beat in beats:
         is_busy = beat.cpu_share >= BUSY_SHARE
-        has_communicated = beat.name == GLOO_WORKER and beat.woke and beat.obstacle != "gil"
+        may_want_gil = beat.obstacle == "gil" or beat.cpu_share >= 1  # or it was never caught asleep
+        has_communicated = beat.name == GLOO_WORKER and beat.woke and not may_want_gil
         if has_communicated or (is_busy and beat.faults >= NEW_PAGES):
             found.append(Outlook.WORKING)
         elif is_busy:

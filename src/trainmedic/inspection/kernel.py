@@ -91,6 +91,9 @@ def _add_wait(folder: str, task: Task, file_kind: FileKind) -> None:
     if task.state != "S":
         return
     words = procfs.read(f"{folder}/syscall").split()  # it takes the right to ptrace
+    if words == [b"running"]:  # it has woken since its state and wchan were read
+        task.state = "R"
+        return
     if len(words) < 8 or int(words[0]) not in _CALLS:
         task.obstacle = next((kind for name, kind in _BY_WCHAN.items() if name in task.wchan), "")
         task.arguments = [int(word, 16) for word in words[1:8]]

@@ -189,7 +189,9 @@ def _wait(views: list[View], tid: int, woke: bool) -> tuple[Obstacle, int | None
         # If it was once seen to ask for the GIL, and the holder has not run, then it is still asking.
         holders = (view.gil_holder.tid for view in views if view.tasks[tid].obstacle == "gil" and view.gil_holder)
         holder = next((holder for holder in holders if holder and not _woke(views, holder)), None)
-        if holder or {task.obstacle for task in tasks if task.obstacle} == {"gil"}:
+        # Between two requests it may be caught at the GIL's own mutex, which looks like any lock.
+        is_asking = [task.obstacle == "gil" for task in tasks if task.obstacle]
+        if holder or (is_asking and 2 * sum(is_asking) >= len(is_asking)):
             return "gil", holder
     awaited = None if woke else next((task.awaited for task in reversed(tasks) if task.awaited), None)
     return "futex" if tasks[-1].obstacle == "gil" else tasks[-1].obstacle, awaited

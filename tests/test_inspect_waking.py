@@ -1,0 +1,65 @@
+"""A thread that asks for the GIL wakes 200 times a second, so a look may catch it anywhere on its round."""
+
+import os
+import sys
+from dataclasses import replace
+
+import pytest
+from inspecting import Unwatched, wait_until_asleep
+
+from trainmedic.collect import procfs
+from trainmedic.diagnose import outside
+from trainmedic.diagnose.finding import Case
+from trainmedic.diagnose.scene import Scene
+from trainmedic.evidence import Evidence, Frame, Membership, Process, Thread
+from trainmedic.evidence.vigil import GLOO_WORKER, Vigil
+from trainmedic.inspection import kernel, sampler
+
+RUNNABLE = kernel.Task(GLOO_WORKER, "R", cpu_s=0.0, faults=0, processor=0)
+ASKING = replace(RUNNABLE, state="S", obstacle="gil", is_timed=True)
+AT_A_LOCK = replace(RUNNABLE, state="S", obstacle="futex", is_timed=False)  # its queue's, or the GIL's own mutex
+
+
+def is_working(worker_in_each_look):
+    pid, main = os.getpid(), replace(AT_A_LOCK, name="python")
+    threads = (Thread((Frame("train.py", 1, "main"),), main=True, tid=pid),)
+    looks = [
+        sampler.Look(turn, {pid: sampler.View({pid: main, pid + 1: replace(worker, switches=turn)}, threads)})
+        for turn, worker in enumerate(worker_in_each_look)
+    ]
+    snapshots = [sampler.snapshot(looks[0]), sampler.snapshot(looks[-1])]
+    rank = Process(pid, 1, 0.0, python="3.11", membership=Membership("joined", "", 0, 1, 0.0))
+    evidence = Evidence(processes={pid: rank}, stall=snapshots)
+    vigil = Vigil(watched_s=looks[-1].time, beats=sampler.beats(looks))
+    return outside.judge(Scene(Case(evidence, ()), vigil), None).is_working
+
+
+@pytest.mark.parametrize(
+    "worker",
+    [
+        [ASKING, ASKING],
+        [ASKING, RUNNABLE],
+        [RUNNABLE, RUNNABLE],
+        [ASKING, AT_A_LOCK],
+        [ASKING, AT_A_LOCK, RUNNABLE, ASKING],
+    ],
+)
+def test_a_gloo_worker_that_may_only_be_asking_for_the_gil_is_no_sign_of_work(worker):
+    assert not is_working(worker)
+
+
+@pytest.mark.parametrize("worker", [[AT_A_LOCK, AT_A_LOCK], [AT_A_LOCK, RUNNABLE], [AT_A_LOCK, AT_A_LOCK, ASKING]])
+def test_a_gloo_worker_that_wakes_from_its_queue_is_one(worker):
+    assert is_working(worker)
+
+
+def test_a_thread_that_wakes_while_it_is_read_is_not_given_the_wait_that_it_has_left(lab, monkeypatch):
+    source = "import os, threading; open('new', 'w').write(str(os.getpid())); os.rename('new', 'ready')"
+    pid = Unwatched(lab, [sys.executable, "-c", f"{source}; threading.Event().wait()"]).pid_in("ready")
+    wait_until_asleep(pid)
+    read = procfs.read
+    monkeypatch.setattr(procfs, "read", lambda path: b"running\n" if path.endswith("/syscall") else read(path))
+
+    task = kernel.read_tasks(pid, lambda fd: "pipe")[pid]
+
+    assert (task.state, task.obstacle) == ("R", "")
