@@ -124,8 +124,10 @@ JOBS = {
     """,
     "waits-for-a-future-of-its-own": """
         def main(rank):
+            optional = dist.irecv(torch.ones(1), 1) if rank == 0 else None
+            meet("posted")  # irecv raises if its peer has already left
             if rank == 0:
-                optional, future = dist.irecv(torch.ones(1), 1), torch.futures.Future()
+                future = torch.futures.Future()
                 threading.Timer(PAUSE_S, future.set_result, (0,)).start()
                 future.wait()
             dist.destroy_process_group()
@@ -253,6 +255,7 @@ def test_two_jobs_with_stores_of_their_own_are_not_mixed_up(lab):
     source = """
         def work(name, rank):
             dist.init_process_group("gloo", store=dist.FileStore(name, 2), rank=rank, world_size=2)
+            meet("joined")
             if name == "slow":
                 pause() if rank else None
                 dist.barrier()

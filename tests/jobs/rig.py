@@ -22,8 +22,16 @@ def forever():
     time.sleep(6000)
 
 
+def meet(point):
+    """Waits for every rank to reach `point`. It uses the store, since a barrier would add to the job's collectives."""
+    store = dist.distributed_c10d._get_default_store()
+    store.set(f"{point}/{dist.get_rank()}", "here")
+    store.wait([f"{point}/{rank}" for rank in range(dist.get_world_size())])
+
+
 def join(rank, size, name="store", **options):
     dist.init_process_group("gloo", f"file://{Path(name).absolute()}", rank=rank, world_size=size, **options)
+    meet("joined")  # a rank that left now could break the set-up of a slower one
     torch.manual_seed(rank)
 
 
