@@ -4,10 +4,11 @@ import shlex
 
 import pytest
 
+from trainmedic import launchers
 from trainmedic.cluster import placement
 from trainmedic.diagnose import served_jobs
 from trainmedic.diagnose.rank_map import RankMap
-from trainmedic.evidence import Evidence, Membership, Process, Sample, Snapshot, launchers
+from trainmedic.evidence import Evidence, Membership, Process, Sample, Snapshot
 from trainmedic.evidence.anomalies import Drift
 from trainmedic.supervise.coverage import describe_misplacement
 

@@ -2,10 +2,11 @@ import pytest
 from harness import rigged
 from scenes import c10d
 
+from trainmedic import launchers
 from trainmedic.diagnose.finding import Case
 from trainmedic.diagnose.hangs import stalls
 from trainmedic.diagnose.rank_map import RankMap
-from trainmedic.evidence import Ending, Evidence, Membership, Process, Sample, Snapshot, Thread, launchers
+from trainmedic.evidence import Ending, Evidence, Membership, Process, Sample, Snapshot, Thread
 from trainmedic.storage.run_folder import RunFolder
 
 

@@ -10,7 +10,7 @@ import pytest
 import pythons
 from harness import ROOT
 
-from trainmedic.evidence import launchers
+from trainmedic import launchers
 from trainmedic.probe import frames, hooks, link
 
 PROBE = ROOT / "src/trainmedic/probe"

@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from trainmedic.evidence import launchers
-from trainmedic.evidence.processes import number_in
+from trainmedic import launchers
+from trainmedic.launchers import number_in
 
 MAX_SUPERVISORS = 2**17
 UNNAMED = "nodes"  # the name of a job for which only the user has said that there are several

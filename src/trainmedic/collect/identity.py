@@ -4,8 +4,8 @@ import contextlib
 import os
 from collections.abc import Iterable, Mapping
 
+from trainmedic import launchers
 from trainmedic.collect import secrets
-from trainmedic.evidence import launchers
 from trainmedic.process import procfs
 
 MAX_ARGUMENTS = 64

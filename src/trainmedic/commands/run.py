@@ -101,7 +101,7 @@ def _die_of(number: int) -> int:
 
 def new_folder(name: str | None = None) -> Path:
     """Return the path of a run folder in the default place. Without a name it gets a unique one."""
-    from trainmedic.storage.run_folder import DEFAULT_PARENT
+    from trainmedic.storage import DEFAULT_PARENT
 
     return DEFAULT_PARENT / (name or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
 

@@ -9,7 +9,7 @@ from trainmedic.diagnose.facts import Consequence
 from trainmedic.diagnose.finding import Case, Finding
 from trainmedic.evidence import Evidence, Process
 from trainmedic.evidence.checkpoints import Damage, Resumption
-from trainmedic.evidence.processes import number_in
+from trainmedic.launchers import number_in
 
 MAX_ROWS = 2
 _RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")

@@ -19,7 +19,7 @@ from trainmedic.diagnose.finding import Case, Finding, QuotedError
 from trainmedic.diagnose.hangs import stalls
 from trainmedic.diagnose.rank_map import NEVER, last_progress
 from trainmedic.evidence import Evidence, Interruption, Process, Report, Signature
-from trainmedic.evidence.signals import Signal, signal_name
+from trainmedic.signal_names import Signal, signal_name
 
 
 class Diagnosis(NamedTuple):

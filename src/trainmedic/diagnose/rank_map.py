@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 
-from trainmedic.evidence import Evidence, Membership, Process, launchers
-from trainmedic.evidence.processes import PID_BITS, number_in
+from trainmedic import launchers
+from trainmedic.evidence import Evidence, Membership, Process
+from trainmedic.evidence.processes import PID_BITS
 from trainmedic.iterables import group_by
+from trainmedic.launchers import number_in
 
 NEVER = float("inf")
 TICK_S = 0.01  # the kernel rounds a start time down to this

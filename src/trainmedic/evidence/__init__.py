@@ -1,7 +1,7 @@
 """Typed records of what was observed and what was concluded.
 
 Start at `job.Evidence`, which holds all that is known of one attempt, and at `verdict.Report`.
-`causes`, `collectives` and `launchers` are the tables that every front end shares.
+`causes` and `collectives` are the tables that every front end shares.
 
 Times are seconds on the host's monotonic clock. The names of the fields are stored in run folders:
 rename one only with `field(name="old")`.

@@ -10,10 +10,10 @@ from trainmedic.evidence.code import Raised
 from trainmedic.evidence.environment import Environment
 from trainmedic.evidence.phases import Limit, Phase
 from trainmedic.evidence.processes import Process
-from trainmedic.evidence.signals import Signal
 from trainmedic.evidence.snapshots import Snapshot
 from trainmedic.evidence.transcript import Transcript
 from trainmedic.evidence.verdict import Conclusion, Report
+from trainmedic.signal_names import Signal
 
 REQUEUE_STATUS = 99  # Grid Engine runs a job again that exits with it
 

@@ -1,6 +1,5 @@
 """One process of the job, over its whole life."""
 
-from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct
@@ -12,12 +11,6 @@ from trainmedic.evidence.snapshots import Group
 from trainmedic.evidence.trail import Calls, Feed, LeanPass
 
 PID_BITS = 22  # the most that Linux uses
-
-
-def number_in(environment: Mapping[str, str], variable: str, digits: int = 20) -> int | None:
-    """Return the variable's value if it is a whole number of at most so many digits."""
-    text = environment.get(variable, "")
-    return int(text) if text.isascii() and text.isdigit() and len(text) <= digits else None
 
 
 class Membership(Struct, frozen=True):

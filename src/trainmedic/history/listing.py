@@ -17,7 +17,7 @@ from trainmedic.history.suspects import SuspectHardware
 from trainmedic.iterables import distinct
 from trainmedic.report import rich_text, words
 from trainmedic.report.terminal import BOLD, Style, plain
-from trainmedic.storage.run_folder import DEFAULT_PARENT
+from trainmedic.storage import DEFAULT_PARENT
 
 LATEST_SHOWN = 3
 SUSPECTS_SHOWN = 10

@@ -5,5 +5,5 @@ and `job_processes`, and has the `observer` watch it until there is a verdict. T
 its threads from the `kernel` and py-spy, `files` reads its logs and source, and `records` makes
 evidence of it all. Only `ending` changes anything.
 
-The launchers and their variables are in `evidence.launchers`, and the rules in `diagnose.outside`.
+The launchers and their variables are in `launchers`, and the rules in `diagnose.outside`.
 """

@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from operator import attrgetter
 
+from trainmedic import launchers
 from trainmedic.collect import sockets
 from trainmedic.collect.deadline import within
 from trainmedic.debug import ignoring
-from trainmedic.evidence import launchers
 from trainmedic.evidence.observation import GROUP_THREADS
 from trainmedic.process import procfs
 

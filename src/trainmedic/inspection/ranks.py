@@ -9,11 +9,12 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from trainmedic import launchers
 from trainmedic.diagnose import call_stacks
-from trainmedic.evidence import Stack, launchers
-from trainmedic.evidence.processes import number_in
+from trainmedic.evidence import Stack
 from trainmedic.inspection.process_table import ProcessInfo, ProcessTable, by_age
 from trainmedic.iterables import distinct, group_by
+from trainmedic.launchers import number_in
 
 Team = list[ProcessInfo]  # the ranks of one job on this host, oldest first
 

@@ -6,12 +6,12 @@
 import re
 
 from trainmedic.evidence import Crash, Printed, Raised, Thread
-from trainmedic.evidence.signals import Signal
 from trainmedic.evidence.transcript import LoggedException
 from trainmedic.iterables import group_by
 from trainmedic.logs import lines
 from trainmedic.logs.catalogue import Catalogue
 from trainmedic.logs.parsers import signals
+from trainmedic.signal_names import Signal
 
 _CHARACTER_ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 _PROBE = "/trainmedic/probe/"

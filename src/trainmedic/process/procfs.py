@@ -14,8 +14,8 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from trainmedic import debug
-from trainmedic.evidence.signals import signal_name
 from trainmedic.iterables import group_by
+from trainmedic.signal_names import signal_name
 
 PIDFD_GET_INFO = 0xC040FF0B
 PIDFD_INFO_EXIT = 1 << 3

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from trainmedic.diagnose.call_stacks import file_name
 from trainmedic.diagnose.rank_map import RankMap
 from trainmedic.evidence import Frame, Location, Process
-from trainmedic.evidence.signals import signal_name as signal_name
 from trainmedic.evidence.timeline import RankTrack
 from trainmedic.iterables import group_by
+from trainmedic.signal_names import signal_name as signal_name
 
 _IRREGULAR_PLURALS = {"is": "are", "was": "were", "has": "have", "does": "do"}
 

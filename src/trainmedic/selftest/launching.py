@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from trainmedic.evidence import launchers
+from trainmedic import launchers
 from trainmedic.selftest.scenarios import RANKS, Scenario
 
 _DROPPED_PREFIXES = (

@@ -6,3 +6,7 @@ claims      which of several runs in one folder has its top
 files       one file: bounded JSON in, atomic replacement out
 sharing     who may read the files
 """
+
+from pathlib import Path
+
+DEFAULT_PARENT = Path("trainmedic-runs")

@@ -23,7 +23,6 @@ from trainmedic.storage import files, layout, sharing
 from trainmedic.storage.files import StorageError
 from trainmedic.storage.layout import EVIDENCE, NODES, PANELS, REPORT, STACKS, TIMELINES
 
-DEFAULT_PARENT = Path("trainmedic-runs")
 REPORT_FORMAT = 1
 PANEL_FORMAT = 1
 STACKS_FORMAT = 1

@@ -11,11 +11,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from trainmedic import debug
+from trainmedic import debug, launchers
 from trainmedic.cluster.coordinator import Coordinator, LocalNode, NodeResult
 from trainmedic.collect import identity
 from trainmedic.collect.deadline import FOR_EVER, until
-from trainmedic.evidence import Evidence, Interruption, Report, Stop, launchers
+from trainmedic.evidence import Evidence, Interruption, Report, Stop
 from trainmedic.evidence.decisions import AttemptResult, Leftovers, ProgressStatus, RestartDecision
 from trainmedic.evidence.panel import Panel
 from trainmedic.logs import catalogue

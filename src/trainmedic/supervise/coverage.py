@@ -13,11 +13,11 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from trainmedic import debug
+from trainmedic import debug, launchers
 from trainmedic.collect.deadline import within
 from trainmedic.collect.snapshots import ANSWER_DEADLINE_S
 from trainmedic.diagnose.rank_map import RankMap
-from trainmedic.evidence import Group, Process, launchers
+from trainmedic.evidence import Group, Process
 from trainmedic.process import procfs
 from trainmedic.report import terminal
 from trainmedic.report.wording import coverage

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from trainmedic import debug
+from trainmedic import debug, launchers
 from trainmedic.collect.deadline import within
 from trainmedic.diagnose.rank_map import RankMap
-from trainmedic.evidence import Counters, Process, launchers
+from trainmedic.evidence import Counters, Process
 from trainmedic.process import procfs
 from trainmedic.supervise import bytecode_cache, environment
 from trainmedic.supervise.environment import BOOT, LINK

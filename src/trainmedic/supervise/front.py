@@ -20,8 +20,8 @@ from enum import IntEnum
 from trainmedic import debug
 from trainmedic.collect import secrets
 from trainmedic.errors import Error
-from trainmedic.evidence.signals import signal_name
 from trainmedic.process import procfs
+from trainmedic.signal_names import signal_name
 from trainmedic.supervise import forking, libc, signals
 from trainmedic.supervise.options import CANNOT_START
 from trainmedic.supervise.output import stream

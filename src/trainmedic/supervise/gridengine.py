@@ -4,7 +4,7 @@ import os
 import signal
 
 from trainmedic.evidence.job import REQUEUE_STATUS
-from trainmedic.evidence.processes import number_in
+from trainmedic.launchers import number_in
 
 
 def find_job() -> int | None:

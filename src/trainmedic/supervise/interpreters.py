@@ -9,8 +9,7 @@ import shutil
 import sys
 from collections.abc import Iterator, Sequence
 
-from trainmedic import debug
-from trainmedic.evidence import launchers
+from trainmedic import debug, launchers
 from trainmedic.iterables import distinct
 
 MAX_PYTHONS = 16

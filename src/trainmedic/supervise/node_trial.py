@@ -5,15 +5,15 @@ import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from trainmedic import debug
+from trainmedic import debug, launchers
 from trainmedic.collect.libraries import PythonLaunch
 from trainmedic.diagnose.finding import Case
 from trainmedic.doctor.devices import VISIBLE
 from trainmedic.doctor.smoke_ranks import RankPlace, SmokeJob, SmokeRank
-from trainmedic.evidence import Evidence, Process, causes, launchers
-from trainmedic.evidence.processes import number_in
+from trainmedic.evidence import Evidence, Process, causes
 from trainmedic.evidence.trials import NodeTrials, Outcome, Trial
 from trainmedic.iterables import distinct
+from trainmedic.launchers import number_in
 from trainmedic.logs import catalogue
 from trainmedic.report import words
 

@@ -9,13 +9,14 @@ import random
 import time
 from collections.abc import Callable
 
+from trainmedic import launchers
 from trainmedic.cluster.coordinator import FileRelay
 from trainmedic.diagnose import call_stacks, checkpoints
 from trainmedic.diagnose.hangs.rank_state import RankState
 from trainmedic.diagnose.hangs.wait_graph import WaitGraph
 from trainmedic.diagnose.rank_map import RankMap
 from trainmedic.diagnose.trends import leaks, stragglers
-from trainmedic.evidence import Incident, Process, launchers
+from trainmedic.evidence import Incident, Process
 from trainmedic.evidence.panel import Activity, Panel, PanelRow
 from trainmedic.evidence.phases import PhaseReading
 from trainmedic.evidence.stack_dump import StackDump

@@ -9,7 +9,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from trainmedic.evidence.processes import number_in
+from trainmedic.launchers import number_in
 from trainmedic.report import words
 from trainmedic.supervise import slurm
 

@@ -24,8 +24,7 @@ from trainmedic.collect.deadline import FOR_EVER, until, within
 from trainmedic.evidence import Evidence, Report
 from trainmedic.evidence.checkpoints import Checkpoints, Resumption
 from trainmedic.process import procfs
-from trainmedic.storage import files
-from trainmedic.storage.run_folder import DEFAULT_PARENT
+from trainmedic.storage import DEFAULT_PARENT, files
 
 FIRST_ANSWER_S = 3.0  # a rank that holds the GIL never answers
 SILENCE_S = 60.0  # a rank that is saving reports each second, unless the disk or its GPU hangs

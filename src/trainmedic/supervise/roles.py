@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from trainmedic import debug
-from trainmedic.evidence import Process, launchers
+from trainmedic import debug, launchers
+from trainmedic.evidence import Process
 from trainmedic.iterables import distinct
 from trainmedic.process import procfs
 from trainmedic.process.procfs import Stat

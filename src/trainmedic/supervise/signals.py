@@ -9,8 +9,8 @@ import time
 
 from trainmedic import debug
 from trainmedic.collect.deadline import until
-from trainmedic.evidence.signals import signal_name
 from trainmedic.process import procfs
+from trainmedic.signal_names import signal_name
 
 ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 TIME_LIMIT_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)  # sent before a time limit

@@ -28,8 +28,8 @@ from trainmedic.diagnose import saving
 from trainmedic.diagnose.hangs import skips
 from trainmedic.evidence import Evidence, Interruption, PartialStop, Process, Report, Snapshot
 from trainmedic.evidence.decisions import ProgressStatus, StallDecision
-from trainmedic.evidence.signals import signal_name
 from trainmedic.report import notices, words
+from trainmedic.signal_names import signal_name
 from trainmedic.supervise import early_sampling, phase_clock, policy, stopping, warm_up
 from trainmedic.supervise.coverage import CoverageNotice
 from trainmedic.supervise.entry_check import EntryCheck

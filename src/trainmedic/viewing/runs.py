@@ -5,9 +5,10 @@ from pathlib import Path
 
 from trainmedic import debug
 from trainmedic.iterables import group_by
+from trainmedic.storage import DEFAULT_PARENT
 from trainmedic.storage.files import StorageError
 from trainmedic.storage.layout import NODES, is_run
-from trainmedic.storage.run_folder import DEFAULT_PARENT, RunFolder
+from trainmedic.storage.run_folder import RunFolder
 
 MAX_UNFINISHED_RUNS = 3
 

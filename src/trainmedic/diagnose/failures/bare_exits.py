@@ -10,7 +10,7 @@ from trainmedic.diagnose.facts import Circumstance
 from trainmedic.diagnose.failures import process_failure
 from trainmedic.diagnose.failures.first_failure import LAG_S, Failure, fatal_signal
 from trainmedic.diagnose.finding import Case, Finding
-from trainmedic.evidence.signals import Signal, signal_name
+from trainmedic.signal_names import Signal, signal_name
 
 
 def explain_beside_death(case: Case, first: Failure, failures: list[Failure]) -> Finding | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from trainmedic import launchers
 from trainmedic.diagnose import call_stacks
 from trainmedic.diagnose.finding import Case
 from trainmedic.diagnose.rank_map import end_time
@@ -17,9 +18,8 @@ from trainmedic.evidence import (
     Signature,
     Stack,
     causes,
-    launchers,
 )
-from trainmedic.evidence.signals import Signal
+from trainmedic.signal_names import Signal
 
 FATAL_SIGNALS = (Signal.SIGSEGV, Signal.SIGABRT, Signal.SIGBUS, Signal.SIGILL, Signal.SIGFPE)
 SOON_S = 10.0  # from an error to the exit that it causes; a DataLoader checks its workers every 5 s

@@ -15,7 +15,7 @@ from trainmedic.diagnose.finding import (
     telling_frames,
 )
 from trainmedic.evidence import Crash, Native, NativeFrame, Process, Signature
-from trainmedic.evidence.signals import Signal, signal_name
+from trainmedic.signal_names import Signal, signal_name
 
 _VICTIM_ROWS: dict[str, Literal["lost-contact", "timed-out"]] = {
     "peer": "lost-contact",

@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import filterfalse
 
+from trainmedic import launchers
 from trainmedic.diagnose import call_stacks, training_threads
 from trainmedic.diagnose.finding import Case
 from trainmedic.diagnose.rank_map import RankMap
-from trainmedic.evidence import Process, Stack, Thread, launchers
+from trainmedic.evidence import Process, Stack, Thread
 from trainmedic.evidence.observation import (
     AUTOGRAD_WORKER,
     GLOO_WORKER,

@@ -4,7 +4,8 @@ import re
 import sys
 from dataclasses import dataclass, field
 
-from trainmedic.evidence import Frame, launchers
+from trainmedic import launchers
+from trainmedic.evidence import Frame
 from trainmedic.evidence.transcript import Backtrace, LoggedStacks, Mark
 from trainmedic.logs.lines import LineOrigin, LogLine
 from trainmedic.logs.parsers.log_builder import MAX_FRAMES, LogBuilder

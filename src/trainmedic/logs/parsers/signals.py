@@ -1,6 +1,6 @@
 """The names of signals, from their numbers and from the words that logs use for them."""
 
-from trainmedic.evidence.signals import Signal
+from trainmedic.signal_names import Signal
 
 # As bash prints them in English and in some other languages, and as zsh does.
 _DESCRIPTIONS = {

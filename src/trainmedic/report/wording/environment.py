@@ -16,11 +16,11 @@ from trainmedic.diagnose.finding import Case
 from trainmedic.evidence import Dismissal
 from trainmedic.evidence.environment import Gpu, GpuEvent, Library, Remark
 from trainmedic.evidence.job import REQUEUE_STATUS
-from trainmedic.evidence.signals import Signal
 from trainmedic.iterables import distinct
 from trainmedic.report import repairs, words
 from trainmedic.report.wording import dispatch
 from trainmedic.report.wording.dispatch import Row
+from trainmedic.signal_names import Signal
 
 _ORIGINS = {"conda": "conda", "system": "the system"}
 _DISMISSALS = {

@@ -2,7 +2,7 @@
 
 import enum
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 # Innermost launcher first: a rank also inherits the variables of whatever started its launcher.
@@ -106,3 +106,9 @@ def serves_jobs(command: Sequence[str]) -> bool:
     It may be inside `sh -c '...'`, but not beside other commands that follow it.
     """
     return bool(re.search(r"(^|[\s/;&])ray start\s(?=[^;&|]*$)(.*\s)?--block\b", " ".join(command)))
+
+
+def number_in(environment: Mapping[str, str], variable: str, digits: int = 20) -> int | None:
+    """Return the variable's value if it is a whole number of at most so many digits."""
+    text = environment.get(variable, "")
+    return int(text) if text.isascii() and text.isdigit() and len(text) <= digits else None

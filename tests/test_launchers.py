@@ -2,8 +2,8 @@
 
 import pytest
 
-from trainmedic.evidence import launchers
-from trainmedic.evidence.launchers import Trait
+from trainmedic import launchers
+from trainmedic.launchers import Trait
 
 
 @pytest.mark.parametrize(
