@@ -4,6 +4,7 @@ import re
 
 import installs
 import pytest
+from cuda_builds import gpu_count
 from harness import ROOT, TRAINMEDIC, marked_lines, rigged, wait_for
 from inspecting import Unwatched, inspect, lines, verdict
 from sampling import sample
@@ -242,4 +243,7 @@ def test_a_stuck_rank_on_nccl_is_named(nccl_lab):
 @pytest.mark.not_in_ci
 @pytest.mark.parametrize("name", ["lookalikes", "second_gpu", "reads_from_second_gpu"])
 def test_a_healthy_job_on_nccl_is_left_alone(nccl_lab, name):
+    if "second_gpu" in name and 0 < gpu_count(nccl_lab.interpreter) < 4:
+        pytest.skip("needs four GPUs")
+
     run_on_nccl(nccl_lab, name).assert_healthy()

@@ -17,7 +17,7 @@ def job(nccl_lab):
     def make(*faults, **plan):
         folder = nccl_lab.folder / f"job{next(count)}"
         folder.mkdir()
-        return ServedJob(server, folder, faults, real_kernels=not nccl_lab.uses_standin, **plan)
+        return ServedJob(server, folder, faults, **{"real_kernels": not nccl_lab.uses_standin} | plan)
 
     return make
 
@@ -52,7 +52,7 @@ def test_faults_of_all_kinds_while_the_hosts_wait_for_each_step(job):
 
 @more
 def test_updates_that_an_abort_has_let_through_are_never_saved(job):
-    run = job((12, 1, "sleep", "start"), (15, 0, "abort", "start"), steps=22).finish()
+    run = job((12, 1, "idle", "start"), (15, 0, "abort", "start"), steps=22).finish()
 
     assert resumed(run.stderr) in ([], [12])
     assert resumed(run.stderr) or "after NCCL had failed" in guard_lines(run.stderr)
@@ -69,7 +69,7 @@ def test_the_watchdogs_timeout_starts_a_rescue(job):
 
 @more
 def test_an_update_in_a_cuda_graph_ends_the_protection(job):
-    run = job((3, 0, "capture", "backward"), (5, 1, "kill", "start"), waits=True).finish()
+    run = job((3, 0, "capture", "backward"), (5, 1, "kill", "start"), waits=True, real_kernels=False).finish()
 
     assert "rank 0 will not be rescued after a fault: the step is captured" in guard_lines(run.stderr)
     assert resumed(run.stderr) == []

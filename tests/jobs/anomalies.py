@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from gpus import choose_gpu
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook
 from torch.distributed.algorithms.join import Join
@@ -382,7 +383,7 @@ def uneven_accumulation(rank):
 
 def main(rank):
     if DEVICE == "cuda":
-        torch.cuda.set_device(rank % torch.cuda.device_count())
+        choose_gpu(rank, 2)
     place = {} if "RANK" in os.environ else {"init_method": f"file://{Path('store').absolute()}"}
     dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo", rank=rank, world_size=2, **place)
     for name in NAMES:

@@ -12,6 +12,7 @@ import torch
 import torch._dynamo  # the first optimizer would import it, in every rank
 import torch.distributed as dist
 import torch.multiprocessing as mp
+from gpus import choose_gpu
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -247,7 +248,7 @@ def wider_model_on_rank_0(rank):
 
 def _enter(rank, name, size, backend):
     if DEVICE == "cuda":
-        torch.cuda.set_device(rank)
+        choose_gpu(rank, size)
     dist.init_process_group(backend, f"file://{Path(f'store-{os.getppid()}').absolute()}", rank=rank, world_size=size)
     globals()[name](rank)
     if dist.is_initialized():

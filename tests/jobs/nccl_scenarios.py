@@ -269,9 +269,9 @@ def mismatch_after_a_shrink(rank):
 
 @scenario()
 def sends_before_receives(rank):
-    """A small send may end in NCCL's buffers, and where that stops is not documented."""
+    """These sends are too large to end in NCCL's buffers, but where that stops is not documented."""
     for is_due in steps(rank) if rank < 2 else ():
-        token = ones()
+        token = ones(2**22)
         for call in [dist.recv, dist.send] if rank == CULPRIT and not is_due else [dist.send, dist.recv]:
             call(token, 1 - rank)  # <- sends_before_receives
         token.item()

@@ -50,11 +50,12 @@ def forms(rank, device):
     }
     if device.type == "cpu":
         return common | {"recv_any": lambda: dist.send(ones(), 0) if rank else dist.recv(ones())}
+    if hasattr(dist, "gather_single"):
+        common["gather_single"] = lambda: dist.gather_single(ones(), ones(4) if rank == 0 else None, 0)
     return common | {
         "uneven_all_gather": lambda: dist.all_gather([ones(1), ones(2)], ones(1 + rank)),
         "reduce_scatter": lambda: dist.reduce_scatter(ones(), [ones(), ones()]),
         "uneven_reduce_scatter": lambda: dist.reduce_scatter(ones(1 + rank), [ones(1), ones(2)]),
-        "gather_single": lambda: dist.gather_single(ones(), ones(4) if rank == 0 else None, 0),
         "all_reduce_in_a_batch": lambda: coalesce(dist.all_reduce, device=device),
         "broadcasts_in_a_batch": lambda: coalesce(lambda tensor: dist.broadcast(tensor, 0), device=device),
     }

@@ -42,7 +42,9 @@ def preempt():
 
 
 def abort_nccl():
-    """As the watchdog does, and then with time for the queued updates to run."""
+    """As the watchdog does once a peer hangs, and then with time for the queued updates to run."""
+    while not Path("idle").exists():
+        time.sleep(0.01)
     dist.distributed_c10d._abort_process_group()
     torch.cuda.synchronize()
     fail()
@@ -56,6 +58,7 @@ STRIKES = {
     "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "hang": lambda: (Path("hung").touch(), rig.forever()),
     "sleep": rig.forever,
+    "idle": lambda: (torch.cuda.synchronize(), Path("idle").touch(), rig.forever()),
     "sigterm": lambda: os.kill(os.getpid(), signal.SIGTERM),
     "ecc": lambda: (ctypes.CDLL(None).standin_launch_faulty_kernel(214), torch.cuda.synchronize()),
     "preempt": preempt,

@@ -2,12 +2,16 @@
 
 entries/ has what each Flight Recorder holds of each form of operation. runs/ has the evidence of real NCCL jobs, so
 that `make test` can judge them with no CUDA build of torch. Without GPUs those jobs run on the stand-in.
+
+On a machine with GPUs, `record.py --gpu BUILD` records under the name `gpu`, and leaves the rest as it is.
 """
 
 import json
+import re
 import socket
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -27,6 +31,8 @@ SCENARIOS = (
     "evaluating_until_the_watchdog",
     "sticky_error",
 )
+# What the stand-in only assumes.
+GPU_SCENARIOS = ("gather_of_another_size", "mismatch_behind_a_first_launch", "mismatch_behind_a_full_queue")
 
 
 def lab_for(build, folder):
@@ -42,7 +48,7 @@ def record_entries(recorder, build, backend):
         lab.plain([lab.interpreter, ROOT / "tests/jobs/recorder_forms.py", backend, file], check=True)
 
 
-def record_run(build, name):
+def record_run(build, name, label):
     with tempfile.TemporaryDirectory() as folder:
         lab = lab_for(build, folder)
         command = [lab.interpreter, ROOT / "tests/jobs/nccl_scenarios.py", name]
@@ -50,18 +56,30 @@ def record_run(build, name):
     evidence.update(environment=None, output="", printed=[], host="node01")
     for process in evidence["processes"].values():
         process.update(environment={}, directory="/job")
+    evidence = json.loads(re.sub(r"GPU-[0-9a-f-]{36}", "GPU-0", json.dumps(evidence)))
     text, venv = json.dumps(evidence, separators=(",", ":")), Path(lab.interpreter).parents[1]
     places = {venv.resolve(): "/venv", venv: "/venv", ROOT / "src": "/venv/site-packages", ROOT: "/job", folder: "/job"}
     for place, neutral in (places | {sys.base_prefix: "/usr", f'"{socket.gethostname()}"': '"node01"'}).items():
         text = text.replace(str(place), neutral)
-    file = HERE / f"runs/{name}/{build}/evidence.json"
+    file = HERE / f"runs/{name}/{label}/evidence.json"
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(text + "\n")
 
 
-if __name__ == "__main__":
+def record_on_gpus(build):
+    assert not cuda_builds.uses_standin(build), "this torch sees no GPU"
+    record_entries("gpu", build, "nccl")
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda name: record_run(build, name, "gpu"), SCENARIOS + GPU_SCENARIOS))
+
+
+def record_all():
     for recorder, (build, backend) in RECORDERS.items():
         record_entries(recorder, build, backend)
     for build in cuda_builds.BUILDS:
         for name in SCENARIOS:
-            record_run(build, name)
+            record_run(build, name, build)
+
+
+if __name__ == "__main__":
+    record_on_gpus(sys.argv[2]) if "--gpu" in sys.argv else record_all()

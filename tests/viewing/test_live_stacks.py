@@ -7,7 +7,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import TRAINMEDIC, marked_lines, rigged, wait_for
+from harness import ROOT, TRAINMEDIC, marked_lines, rigged, wait_for
 from nodes import Nodes
 
 from trainmedic.evidence import Frame
@@ -137,8 +137,8 @@ def test_on_nccl_a_rank_that_has_run_on_shows_where_it_issued_the_operation(nccl
         "job.py",
         """
         import os, time, torch, torch.distributed as dist
-        rank = int(os.environ["RANK"])
-        torch.cuda.set_device(rank)
+        from gpus import choose_gpu
+        choose_gpu(rank := int(os.environ["RANK"]), 3)
         dist.init_process_group("nccl")
         value = torch.ones(1, device="cuda")
         dist.all_reduce(value); value.item()
@@ -148,7 +148,9 @@ def test_on_nccl_a_rank_that_has_run_on_shows_where_it_issued_the_operation(nccl
         dist.destroy_process_group()
         """,
     )
-    run = lab.start(["torchrun", "--standalone", "--nproc-per-node=3", script])
+    run = lab.start(
+        ["torchrun", "--standalone", "--nproc-per-node=3", script], env={"PYTHONPATH": f"{ROOT}/tests/jobs"}
+    )
 
     pattern = (
         r"ranks 0, 2 on \S+: wait in all_reduce #2, issued at job.py:8 <module>\n    job.py:9 <module>  value.item"
