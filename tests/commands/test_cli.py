@@ -7,6 +7,7 @@ import sys
 import manual
 import pytest
 from harness import ROOT, TRAINMEDIC
+from nodes import with_set_up
 from terminals import Terminal
 
 from trainmedic import api, commands
@@ -94,13 +95,14 @@ def test_the_supervisor_never_imports_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_the_job_does_not_wait_for_the_rules_to_be_imported():
-    code = "import sys, trainmedic.commands, trainmedic.supervise.launch; print(*sys.modules)"
+def test_the_job_does_not_wait_for_slow_imports(lab):
+    note_modules = "import sys; from trainmedic.supervise import keeper; start = keeper.start"
+    note_modules += "; keeper.start = lambda job: print(*sys.modules, flush=True) or start(job)"
 
-    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    modules = lab.run(["true"], prefix=with_set_up(note_modules)).stdout.decode().split()
 
-    late = ("supervise.job", "diagnose.finding", "logs.catalogue", "report.wording")
-    assert {f"trainmedic.{name}" for name in late}.isdisjoint(modules)
+    assert "trainmedic.supervise.launch" in modules
+    assert {"asyncio", "msgspec", "json", "trainmedic.evidence", "trainmedic.commands.explain"}.isdisjoint(modules)
 
 
 def test_a_job_on_one_node_is_spared_the_imports_for_tcp_and_uploads(lab):

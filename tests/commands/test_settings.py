@@ -253,7 +253,7 @@ def test_a_pyproject_without_our_table_is_not_parsed(place):
 
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
 
-    assert not {"tomllib", "tomli", "difflib"} & {*modules}
+    assert not {"tomllib", "tomli", "msgspec", "difflib"} & {*modules}
 
 
 def test_a_job_runs_under_its_projects_settings(lab):

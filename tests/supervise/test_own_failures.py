@@ -1,5 +1,6 @@
 """The job outlives a supervisor that crashes, and can save its work when trainmedic is killed."""
 
+import json
 import os
 import signal
 import subprocess
@@ -78,6 +79,20 @@ def test_a_crash_in_the_middle_of_a_stop_leaves_nothing_paused(lab):
 
     assert run.status == 124
     lab.wait_until_empty()
+
+
+@pytest.mark.parametrize("has_claimed", [False, True])
+def test_a_supervisor_that_dies_as_it_loads_leaves_a_clean_up_and_a_report(lab, has_claimed):
+    sabotage = "import os, sys; from trainmedic.supervise import supervision; supervision.Job = lambda *_: os.abort()"
+    if not has_claimed:
+        sabotage = "import sys; sys.modules['trainmedic.supervise.supervision'] = None"
+
+    run = lab.run(["sh", "-c", "RANK=1 sleep 600 & exit 3"], prefix=with_set_up(sabotage))
+
+    lab.wait_until_empty()
+    assert (run.status, run.report["job_exit_status"]) == (3, 3)
+    events = (run.folder / "events.jsonl").read_text().splitlines()
+    assert [json.loads(line)["event"] for line in events] == ["start", "verdict", "end"]
 
 
 @pytest.mark.drills

@@ -32,15 +32,6 @@ PendingAnswer = asyncio.Future[messages.Answer | None]  # None if the link is lo
 _decode = msgspec.json.Decoder(messages.AnyMessage).decode
 
 
-def listen(address: str, name: str, kind: int) -> socket.socket:
-    """Bind a socket in the abstract namespace, which needs no writable disk and leaves no file."""
-    listener = socket.socket(socket.AF_UNIX, kind | socket.SOCK_NONBLOCK)
-    listener.bind(f"\0{address}/{name}")
-    if kind != socket.SOCK_DGRAM:
-        listener.listen(4096)
-    return listener
-
-
 def accept(listener: socket.socket) -> Iterator[tuple[socket.socket, int, bool]]:
     """Yield each waiting connection, its peer's pid, and whether the peer runs as our user."""
     while True:

@@ -1,50 +1,37 @@
 """The command line.
 
-Each command is a module of its name, with SUMMARY, EPILOG, `add_arguments` and `execute`. It
-imports what it needs only when it runs, which keeps `run` quick to start. An `Error` that it
+Each command is a module of its name, with SUMMARY, EPILOG, `add_arguments` and `execute`. Only the
+one that is named is loaded, and it imports what it needs only when it runs. An `Error` that it
 raises is printed in one line.
 """
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 
 import trainmedic
-from trainmedic.commands import (
-    completion,
-    demo,
-    doctor,
-    explain,
-    history,
-    inspect,
-    output,
-    report,
-    run,
-    selftest,
-    settings,
-    stacks,
-    top,
-)
+from trainmedic.commands import output
 from trainmedic.commands.parsing import Parser, switch
 from trainmedic.commands.setting_sources import Settings
 from trainmedic.errors import Error
 
 INTERRUPTED = 130  # the exit status after Ctrl-C
 _COMMANDS = (
-    run,
-    top,
-    stacks,
-    explain,
-    inspect,
-    doctor,
-    history,
-    report,
-    settings,
-    selftest,
-    demo,
-    completion,
+    "run",
+    "top",
+    "stacks",
+    "explain",
+    "inspect",
+    "doctor",
+    "history",
+    "report",
+    "settings",
+    "selftest",
+    "demo",
+    "completion",
 )
-_WITHOUT_SETTINGS = (doctor, selftest, demo, completion)
+_WITHOUT_SETTINGS = ("doctor", "selftest", "demo", "completion")
 EPILOG = """\
 examples:
   trainmedic run -- torchrun --nproc-per-node=4 train.py    watch a job
@@ -56,16 +43,16 @@ examples:
 Each command has its own --help. Set NO_COLOR=1 for output without colours."""
 
 
-def make_parser() -> Parser:
-    """Return the parser of the whole command line."""
+def make_parser(names: Sequence[str] = _COMMANDS) -> Parser:
+    """Return the parser of the whole command line, which knows these commands."""
     description = (trainmedic.__doc__ or "").partition("\n")[0]
     parser = Parser(prog="trainmedic", description=description, epilog=EPILOG)
     parser.add_argument(
         "--version", action="version", version=f"trainmedic {trainmedic.__version__}"
     )
     commands = parser.add_subparsers(prog=parser.prog, metavar="COMMAND", required=True)
-    for command in _COMMANDS:
-        name = command.__name__.rpartition(".")[2]
+    for name in names:
+        command = importlib.import_module(f"{__name__}.{name}")
         command_parser = commands.add_parser(
             name, help=command.SUMMARY, description=command.SUMMARY, epilog=command.EPILOG
         )
@@ -76,7 +63,7 @@ def make_parser() -> Parser:
         command_parser.set_defaults(
             execute=command.execute,
             parser=command_parser,
-            has_settings=command not in _WITHOUT_SETTINGS,
+            has_settings=name not in _WITHOUT_SETTINGS,
         )
     parser.commands = commands.choices
     return parser
@@ -84,7 +71,9 @@ def make_parser() -> Parser:
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     """Parse a command line. An unknown option points to its own command's help."""
-    parsed, unknown = make_parser().parse_known_args(arguments)
+    words = sys.argv[1:] if arguments is None else arguments
+    named = [word for word in words[:1] if word in _COMMANDS]
+    parsed, unknown = make_parser(named or _COMMANDS).parse_known_args(words)
     if unknown:
         parsed.parser.error(f"unknown option {unknown[0]}")
     return parsed

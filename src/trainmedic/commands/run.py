@@ -13,6 +13,7 @@ from trainmedic.cluster import meeting, placement
 from trainmedic.commands.parsing import Parser
 from trainmedic.commands.run_options import OPTIONS
 from trainmedic.errors import Error
+from trainmedic.storage import DEFAULT_PARENT
 from trainmedic.supervise.options import CANNOT_START, Options
 
 SUMMARY = "watch a training command, name the cause of a hang or crash, and clean up"
@@ -101,8 +102,6 @@ def _die_of(number: int) -> int:
 
 def new_folder(name: str | None = None) -> Path:
     """Return the path of a run folder in the default place. Without a name it gets a unique one."""
-    from trainmedic.storage import DEFAULT_PARENT
-
     return DEFAULT_PARENT / (name or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from trainmedic.cluster import meeting, placement
 from trainmedic.commands.parsing import Option, seconds, switch
-from trainmedic.evidence.phases import Phase, option_of
 from trainmedic.storage.sharing import UnixGroup
 from trainmedic.supervise.options import PROBE_PARTS, MetricsPort, Options
 
@@ -112,9 +111,9 @@ def _probe_parts(text: str) -> tuple[str, ...]:
     return parts
 
 
-def _phase_timeout(phase: Phase, when: str) -> Option:
+def _phase_timeout(phase: str, when: str) -> Option:
     return Option(
-        option_of(phase),
+        f"{phase}-timeout",
         "T",
         _stall_timeout,
         field=f"{phase}_timeout_s",

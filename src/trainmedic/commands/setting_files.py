@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
-
 from trainmedic.commands import output
 from trainmedic.errors import Error
 
@@ -116,6 +114,8 @@ def _read_text(path: Path) -> tuple[str, os.stat_result]:
 
 
 def _parse(path: Path, text: str, status: os.stat_result) -> dict[str, Any]:
+    import msgspec
+
     if status.st_size > MAX_BYTES:
         raise Error(f"{path} is larger than {MAX_BYTES >> 20} MiB, which is the limit for settings")
     if "\0" in text:

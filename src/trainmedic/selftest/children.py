@@ -12,7 +12,7 @@ from pathlib import Path
 from trainmedic.errors import Error
 from trainmedic.process import procfs, termination
 from trainmedic.supervise import libc
-from trainmedic.supervise.signals import ENDING
+from trainmedic.supervise.group_signals import ENDING
 
 POLL_S = 0.05
 

@@ -45,10 +45,12 @@ class Claim:
         self.token = os.urandom(8).hex()
 
     def start_attempt(self, attempt: int) -> None:
-        """Claim the folder for an attempt of a run that has only one supervisor."""
-        if attempt == 1:
-            self.new_token()
-        self.make_way(attempt)
+        """Claim the folder for an attempt of a run that has only one supervisor.
+
+        For the first attempt, another process with our token may have done so already.
+        """
+        if attempt > 1 or not self._own_number(self._read_markers()):
+            self.make_way(attempt)
 
     def make_way(self, attempt: int) -> None:
         """Move the files of the previous attempt, or of an earlier run, into their own folder."""

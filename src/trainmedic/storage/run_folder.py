@@ -89,16 +89,6 @@ class RunFolder:
         """Return the folders of earlier attempts by number, oldest first. Some may be empty."""
         return {number: RunFolder(path) for number, path in layout.attempts(self.path).items()}
 
-    def create(self) -> None:
-        """Make the folder. Raise StorageError if it must not be used, and OSError if it cannot."""
-        if self.path.exists() and not self.path.is_dir():
-            raise StorageError(f"{self.path} is not a folder; name another with --dir")
-        sharing.make_folder(self.path, parents=True)
-        if self.path.stat().st_uid != os.geteuid():
-            raise StorageError(
-                f"{self.path} belongs to another user; name a folder of your own with --dir"
-            )
-
     def read_evidence(self) -> Evidence:
         """Return the evidence in any released format, or raise StorageError."""
         file = self.evidence_file

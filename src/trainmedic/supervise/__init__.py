@@ -3,8 +3,8 @@
 Start at `attempt`, which wires up the rest around one `job`.
 
 - Processes: `front` is the one that the user started. It forks the supervisor, where `launch` has
-  the `keeper` start the command, and only then imports `supervision`. `signals` and `job_output`
-  pass on what the job gets and prints.
+  the `keeper` start the command, and only then imports `supervision`. `signals`, `group_signals`
+  and `job_output` pass on what the job gets and prints.
 - Stalls: `stall_watcher` describes their course. `progress_tracker` runs the clock, `stall` keeps
   the snapshots, `stall_evaluator` has them diagnosed, and `policy` has the limits for a warning and
   a stop.

@@ -23,6 +23,7 @@ from trainmedic.process import procfs
 from trainmedic.supervise import (
     background,
     gridengine,
+    group_signals,
     phase_clock,
     retry_statuses,
     roles,
@@ -36,7 +37,7 @@ from trainmedic.supervise.environment_check import EnvironmentCheck
 from trainmedic.supervise.finalizer import AttemptFinalizer
 from trainmedic.supervise.front import FrontMessage, shell_status
 from trainmedic.supervise.job import Job
-from trainmedic.supervise.keeper import Keeper
+from trainmedic.supervise.keeper_link import Keeper
 from trainmedic.supervise.options import STOPPED, Options
 from trainmedic.supervise.progress_monitor import ProgressMonitor
 from trainmedic.supervise.run_state import RunState
@@ -380,7 +381,7 @@ class Attempt:
         try:
             if number == signal.SIGWINCH:
                 self._job.output.follow_window_size()
-            elif number in signals.ENDING or gridengine.announces_kill(number):
+            elif number in group_signals.ENDING or gridengine.announces_kill(number):
                 await self._handle_interruption(number)
             elif number in signals.TIME_LIMIT_WARNINGS:
                 self._signals.time_limit_warning = number

@@ -6,6 +6,7 @@ import stat
 from pathlib import Path
 
 from trainmedic.process import procfs
+from trainmedic.storage import DEFAULT_PARENT
 
 PACKAGE = Path(__file__).resolve().parent.parent
 BOOT = PACKAGE / "probe" / "boot"
@@ -23,6 +24,14 @@ def users_variables() -> dict[str, str]:
     if "LC_CTYPE" not in procfs.environ("self"):
         variables.pop("LC_CTYPE", None)
     return variables
+
+
+def rescue_folder(run_folder: Path) -> Path:
+    """Return where `guard.steps` is to keep the job's state between attempts."""
+    parent, job = DEFAULT_PARENT.absolute(), os.environ.get("SLURM_JOB_ID", "")
+    if job.isdecimal() and run_folder.absolute().parent == parent:
+        return parent / f"rescued-slurm-{job}"  # a requeue gets a new run folder
+    return run_folder.absolute() / "rescued"
 
 
 def probe_obstacle() -> str | None:

@@ -36,7 +36,6 @@ class EventLog:
         self._label = label
         self._placement = options.placement
         self._claim = claims.claim_on(options.folder)
-        self._claim.on_way_made = self._write_start
         self._started_attempt = 0  # the latest whose start this supervisor has written
         self._has_written_verdict = False  # on the latest attempt that has ended
 
@@ -66,7 +65,8 @@ class EventLog:
             "end", report.attempts, {"exit_status": report.job_exit_status, "bad_nodes": []}
         )()
 
-    def _write_start(self, attempt: int) -> None:
+    def write_start(self, attempt: int) -> None:
+        """Write an attempt's first event. This blocks."""
         self._started_attempt = attempt
         self._prepare("start", attempt, {"supervisors": self._placement.count})()
 

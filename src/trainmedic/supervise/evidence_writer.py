@@ -1,6 +1,6 @@
 """Keeps the run folder up to date. A disk that is full, read-only or dead costs only the files.
 
-A writer is made before the job starts, so the rules are imported only where they are used.
+A writer may be made before the job starts, so the rules are imported only where they are used.
 """
 
 import asyncio

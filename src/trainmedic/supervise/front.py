@@ -4,7 +4,6 @@ It hands signals to the supervisor, and exits with the job's status. It does not
 no failure of the supervisor can end the run early or change its status.
 """
 
-import asyncio
 import contextlib
 import os
 import select
@@ -13,22 +12,24 @@ import socket
 import stat
 import struct
 import threading
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 from trainmedic import debug
-from trainmedic.collect import secrets
 from trainmedic.errors import Error
 from trainmedic.process import procfs
 from trainmedic.signal_names import signal_name
-from trainmedic.supervise import forking, libc, signals
+from trainmedic.supervise import forking, group_signals, libc
+from trainmedic.supervise.group_signals import GROUP_WAIT_S, GroupSignalDetector
 from trainmedic.supervise.options import CANNOT_START
 from trainmedic.supervise.output import stream
 
 SUPERVISOR_NAME = b"job-supervisor"
 MAX_TEXT_BYTES = 2**13
 NOTICE_DEADLINE_S = 1.0
+POLL_S = 0.005
 _HEADER = struct.Struct("ii")  # a FrontMessage and its number; a text may follow
 
 
@@ -47,8 +48,7 @@ class FrontMessage(IntEnum):
     FAILED = 6  # no number, but the error that ends the supervisor
 
 
-@dataclass
-class Front:
+class Front(NamedTuple):
     """The front as the supervisor and the keeper see it."""
 
     link: socket.socket
@@ -80,7 +80,7 @@ def run(supervise: Callable[[Front], int]) -> int:
     Raises StartError.
     """
     _prepare_descriptors()
-    caught = [*signals.to_catch(), signal.SIGCHLD]
+    caught = [*group_signals.to_catch(), signal.SIGCHLD]
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no status can be had
     users_mask = set(map(int, signal.pthread_sigmask(signal.SIG_BLOCK, caught)))
     libc.become_subreaper()
@@ -103,10 +103,16 @@ def _supervise(supervise: Callable[[Front], int], front: Front) -> None:
     try:
         front.send(FrontMessage.DONE, supervise(front))
     except StartError as error:
-        front.send(FrontMessage.REFUSED, error.status, secrets.scrub(str(error)))
+        front.send(FrontMessage.REFUSED, error.status, _scrub(str(error)))
     except Exception as error:
         debug.log_traceback(error)
-        front.send(FrontMessage.FAILED, text=secrets.scrub(ascii(error)))
+        front.send(FrontMessage.FAILED, text=_scrub(ascii(error)))
+
+
+def _scrub(text: str) -> str:
+    from trainmedic.collect import secrets
+
+    return secrets.scrub(text)
 
 
 def _prepare_descriptors() -> None:
@@ -135,7 +141,7 @@ class _FrontLoop:
         self._numbers: dict[FrontMessage, int] = {}  # of this attempt's messages
         self._problem = ""  # why the job was refused, or the supervisor failed
         self._has_late_ctrl_c = False
-        self._detector: signals.GroupSignalDetector | None = None  # once the supervisor has failed
+        self._detector: GroupSignalDetector | None = None  # once the supervisor has failed
 
     def run(self) -> int:
         """Return the status to exit with, or -N to die of signal N."""
@@ -155,7 +161,7 @@ class _FrontLoop:
 
     def _wait_unwatched(self) -> None:
         """Wait for the keeper, which closes the link when the job and its output have ended."""
-        self._detector = signals.GroupSignalDetector()
+        self._detector = GroupSignalDetector()
         has_started = self._is_linked or FrontMessage.STARTED in self._numbers
         result = "leaves the job unwatched" if has_started else "means that the job has not started"
         notice = f"trainmedic: an error of its own ({self._problem}) {result}. Please report it.\n"
@@ -219,10 +225,19 @@ class _FrontLoop:
         if number == signal.SIGINT and not sender and FrontMessage.ENDED in self._numbers:
             self._has_late_ctrl_c = True
         if self._detector:
-            asyncio.run(signals.ReceivedSignals(self._root, self._detector).pass_on(number))
+            group_signals.pass_on(number, self._root, _was_broadcast(number, self._detector))
             return
         with debug.ignoring(OSError):
             self._link.send(bytes([number]), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+
+def _was_broadcast(number: int, detector: GroupSignalDetector) -> bool:
+    deadline = time.monotonic() + GROUP_WAIT_S
+    while not detector.also_got(number):
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(POLL_S)
+    return True
 
 
 def _write_notice(text: str) -> None:

@@ -1,6 +1,5 @@
 """The job's stdout and stderr together, with trainmedic's own messages among them."""
 
-import asyncio
 import os
 import queue
 import signal
@@ -9,7 +8,6 @@ import threading
 from collections.abc import Callable
 
 from trainmedic import debug
-from trainmedic.collect.deadline import within
 from trainmedic.process import procfs
 from trainmedic.supervise.output.pump import Pump
 from trainmedic.supervise.output.stream import STDERR, STDOUT, LogFile, Stream, append, has_event
@@ -56,6 +54,9 @@ class JobOutput:
 
     async def tail(self, deadline_s: float, note_gap: Callable[[str], None]) -> str:
         """Return the end of stdout, followed by the end of stderr."""
+        import asyncio
+
+        from trainmedic.collect.deadline import within
 
         async def read(stream: Stream) -> bytes:
             try:

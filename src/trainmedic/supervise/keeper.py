@@ -1,11 +1,11 @@
 """The keeper: the job's parent, which sees it to its end if the supervisor fails or is killed.
 
 As a subreaper it inherits every orphan, so the job is exactly its descendants, whatever sessions
-they start.
+they start. `keeper_link` is the supervisor's side of it, and `keeper_cleanup` how it ends a job.
 """
 
-import asyncio
 import errno
+import importlib
 import os
 import select
 import signal
@@ -15,34 +15,28 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal
-
-import msgspec
+from typing import Literal, NamedTuple, get_args
 
 from trainmedic import debug
-from trainmedic.collect.deadline import until
-from trainmedic.process import procfs, termination
-from trainmedic.process.procfs import Stat
-from trainmedic.supervise import forking, libc, roles
+from trainmedic.process import procfs
+from trainmedic.supervise import forking, libc
 from trainmedic.supervise.front import Front, FrontMessage, shell_status
 from trainmedic.supervise.job_output import JobOutput
-from trainmedic.supervise.roles import Roles
 
 NAME = b"job-keeper"
 REPORT_DEADLINE_S = 10.0  # the run folder may be on a disk that does not answer
-KILL_DEADLINE_S = 30.0
+PRELOAD_AFTER_S = 1.0  # until then the job and the supervisor are busy with their own imports
 SAME_KILL_S = 0.2  # for the front to die of a SIGKILL that the supervisor has died of
 MAX_ORDER_BYTES = 2**18
-SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 
 # The keeper sends first the job's pid or 0, and an errno; then each reaped pid and its status.
-_PACKET = struct.Struct("ii")
+PACKET = struct.Struct("ii")
 
-# `Roles` and "stopping" only matter if the supervisor fails. The other two dismiss the keeper.
-Order = Roles | Literal["stopping", "clean up", "leave"]
+# "stopping" only matters if the supervisor fails. The other two dismiss the keeper.
+Order = Literal["stopping", "clean up", "leave"]
 
 
-class JobCommand(msgspec.Struct, frozen=True):
+class JobCommand(NamedTuple):
     """All that the keeper needs to start the job, and to end it without the supervisor."""
 
     command: Sequence[str]
@@ -56,59 +50,38 @@ class JobCommand(msgspec.Struct, frozen=True):
     write_report: Callable[[int | None], None]
 
 
-class Keeper:
-    """The supervisor's handle on the keeper. Make it before any thread, as it forks.
+class StartedKeeper(NamedTuple):
+    """A keeper that has started the job."""
 
-    Raises OSError if the job cannot be run.
-    """
+    pid: int
+    root: int  # the command's pid
+    link: socket.socket
 
-    def __init__(self, job: JobCommand) -> None:
-        self._socket, keepers_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
 
-        def become_keeper() -> None:
-            for fd in (self._socket.detach(), *job.not_for_keeper):
-                os.close(fd)
-            _run_keeper(job, keepers_end)
+class Origin(NamedTuple):
+    """What is known of the job from its start: the first fields of `Roles`."""
 
-        self.pid = forking.fork(become_keeper)
-        keepers_end.close()
-        packet = self._socket.recv(_PACKET.size)
-        self.root, error = _PACKET.unpack(packet) if packet else (0, errno.ECHILD)
-        if error:
-            raise OSError(error, os.strerror(error))
+    session: int
+    outputs: frozenset[str]
+    root: procfs.Stat | None
 
-    def listen(self, on_reaped: Callable[[int, int], None]) -> None:
-        """Call `on_reaped` with the pid and wait status of each process that the keeper reaps."""
-        asyncio.get_running_loop().add_reader(self._socket, self._read_reaped, on_reaped)
 
-    def _read_reaped(self, on_reaped: Callable[[int, int], None]) -> None:
-        try:
-            packet = self._socket.recv(_PACKET.size)
-        except ConnectionResetError:
-            packet = b""
-        if not packet:  # if it was killed, its orphans are now ours, and the tree still knows them
-            asyncio.get_running_loop().remove_reader(self._socket)
-            return
-        on_reaped(*_PACKET.unpack(packet))
+def start(job: JobCommand) -> StartedKeeper:
+    """Fork the keeper, before any thread exists. Raises OSError if the job cannot be run."""
+    link, keepers_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
 
-    def send(self, order: Order) -> None:
-        """Send an order without waiting."""
-        with debug.ignoring(OSError):  # it may have been dismissed already
-            self._socket.send(
-                msgspec.msgpack.encode(order), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
-            )
+    def become_keeper() -> None:
+        for fd in (link.detach(), *job.not_for_keeper):
+            os.close(fd)
+        _run_keeper(job, keepers_end)
 
-    @property
-    def has_ended(self) -> bool:
-        """Whether the keeper has exited."""
-        keeper = procfs.stat(self.pid)
-        return keeper is None or keeper.is_dead
-
-    def close(self) -> None:
-        """Dismiss the keeper, and wait for its end."""
-        self.send("leave")
-        os.waitpid(self.pid, 0)
-        self._socket.close()
+    pid = forking.fork(become_keeper)
+    keepers_end.close()
+    packet = link.recv(PACKET.size)
+    root, error = PACKET.unpack(packet) if packet else (0, errno.ECHILD)
+    if error:
+        raise OSError(error, os.strerror(error))
+    return StartedKeeper(pid, root, link)
 
 
 def _run_keeper(job: JobCommand, supervisor: socket.socket) -> None:
@@ -118,10 +91,10 @@ def _run_keeper(job: JobCommand, supervisor: socket.socket) -> None:
     try:
         root = _spawn(job)
     except OSError as error:
-        supervisor.send(_PACKET.pack(0, error.errno or errno.EINVAL))
+        supervisor.send(PACKET.pack(0, error.errno or errno.EINVAL))
         return
     job.front.send(FrontMessage.STARTED, root.pid)
-    first_roles = Roles(os.getsid(0), job.output.names, root=procfs.stat(root.pid))
+    origin = Origin(os.getsid(0), job.output.names, procfs.stat(root.pid))
     # The job stays in the user's process group, for the terminal's sake. We leave it, to survive
     # `kill -9 %1`.
     os.setsid()
@@ -130,16 +103,25 @@ def _run_keeper(job: JobCommand, supervisor: socket.socket) -> None:
     for fd in {0, 1, 2, *job.output.job_ends}:
         os.dup2(os.open(os.devnull, os.O_RDWR), fd)
     with debug.ignoring(OSError):
-        supervisor.send(_PACKET.pack(root.pid, 0))
+        supervisor.send(PACKET.pack(root.pid, 0))
     debug.log("started the command as pid %d", root.pid)
-    _KeeperLoop(job, supervisor, sigchld_fd, root.pid, first_roles).run()
+    # It is loaded long before it is needed, as by then our files may be replaced or out of reach.
+    preload = threading.Timer(PRELOAD_AFTER_S, _load_cleanup)
+    preload.daemon = True
+    preload.start()
+    _KeeperLoop(job, supervisor, sigchld_fd, root.pid, origin).run()
+
+
+def _load_cleanup() -> None:
+    with debug.ignoring(Exception):
+        importlib.import_module("trainmedic.supervise.keeper_cleanup")
 
 
 def _spawn(job: JobCommand) -> subprocess.Popen[bytes]:
     """Start the command as a shell would, which also runs a script that has no #! line."""
     stdout, stderr = job.output.job_ends
 
-    def start(command: Sequence[str]) -> subprocess.Popen[bytes]:
+    def run(command: Sequence[str]) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
             command,
             env=job.environment,
@@ -150,25 +132,26 @@ def _spawn(job: JobCommand) -> subprocess.Popen[bytes]:
         )
 
     try:
-        return start(job.command)
+        return run(job.command)
     except OSError as error:
         is_script = error.errno == errno.ENOEXEC and b"\0" not in procfs.read(job.command[0])[:256]
         if not is_script:
             raise
-        return start(["/bin/sh", "-c", '"$@"', "sh", *job.command])
+        return run(["/bin/sh", "-c", '"$@"', "sh", *job.command])
 
 
 class _KeeperLoop:
     """Reaps the job's processes and takes the supervisor's orders, once the job runs."""
 
     def __init__(
-        self, job: JobCommand, supervisor: socket.socket, sigchld_fd: int, root: int, known: Roles
+        self, job: JobCommand, supervisor: socket.socket, sigchld_fd: int, root: int, origin: Origin
     ) -> None:
         self._job = job
         self._supervisor: socket.socket | None = supervisor
         self._sigchld_fd = sigchld_fd
         self._root = root
-        self._roles = known
+        self._origin = origin
+        self._encoded_roles = b""
         self._order: str | None = None
         self._status: int | None = None
         self._poller = select.poll()
@@ -204,6 +187,7 @@ class _KeeperLoop:
             debug.log("the report was not written in %g s", REPORT_DEADLINE_S)
 
     def _start_report(self, status: int | None) -> threading.Thread:
+        _load_cleanup()  # first, so that no two threads import at once
         reporter = threading.Thread(target=self._job.write_report, args=(status,), daemon=True)
         reporter.start()
         return reporter
@@ -217,7 +201,9 @@ class _KeeperLoop:
             front.send(FrontMessage.DECIDED, -signal.SIGPIPE)
 
     def _clean_up(self) -> None:
-        asyncio.run(_Descendants(self._roles, self._reap).end_all(self._job.grace_s))
+        from trainmedic.supervise import keeper_cleanup
+
+        keeper_cleanup.end_job(self._origin, self._encoded_roles, self._job.grace_s, self._reap)
 
     def _take_events(self) -> None:
         ready = dict(self._poller.poll())
@@ -236,11 +222,10 @@ class _KeeperLoop:
             self._poller.unregister(supervisor)
             self._supervisor = None
             return
-        order = msgspec.msgpack.decode(packet, type=Order)
-        if isinstance(order, Roles):
-            self._roles = order
-        else:
+        if (order := procfs.text(packet)) in get_args(Order):
             self._order = order
+        else:
+            self._encoded_roles = packet
 
     def _reap(self) -> None:
         for pid, wait_status in forking.reap():
@@ -251,81 +236,4 @@ class _KeeperLoop:
                 debug.log("the command has ended with status %d", self._status)
             if self._supervisor:
                 with debug.ignoring(OSError):
-                    self._supervisor.send(_PACKET.pack(pid, wait_status))
-
-
-class _Descendants(termination.ProcessSet):
-    """The job as the keeper sees it. It cannot tell who is saving, so all get the whole grace.
-
-    `reap` collects the children that have ended.
-    """
-
-    def __init__(self, known_roles: Roles, reap: Callable[[], None]) -> None:
-        self._roles = known_roles
-        self._reap = reap
-        self._detached: set[int] = set()
-        self._asked_to_end: set[tuple[int, int]] = set()  # too late for these to detach
-
-    async def end_all(self, grace_s: float) -> None:
-        """End all descendants but those that the job has detached."""
-        self._add_new_ranks()
-        await until(self._has_settled, roles.SETTLE_S, termination.POLL_S)
-        # A shell runs its trap only once its command has ended, so the two are signalled together.
-        mains = [main for main in self._roles.mains if main.name not in SHELLS]
-        await termination.Terminator(self, grace_s).terminate(mains, self._roles.launchers)
-        await termination.kill_all(self, KILL_DEADLINE_S)
-
-    async def find_members(self) -> list[Stat]:
-        descendants = self._descendants()
-        self._detached = roles.find_detached(descendants, self._roles, self._detached)
-        return [
-            process
-            for process in descendants
-            if process.pid not in self._detached or process.identity in self._asked_to_end
-        ]
-
-    def alive(self, processes: Iterable[Stat]) -> list[Stat]:
-        self._reap()
-        return super().alive(processes)
-
-    def send(self, processes: Iterable[Stat], number: int) -> None:
-        for process in processes:
-            if number == signal.SIGTERM:
-                self._asked_to_end.add(process.identity)
-            procfs.send_signal(process, number)
-
-    def _has_settled(self) -> bool:
-        return not any(map(roles.is_starting, self._descendants()))
-
-    def _descendants(self) -> list[Stat]:
-        self._reap()
-        descendants = procfs.descendants([os.getpid()], procfs.pids())
-        return [process for process in descendants if not process.is_dead]
-
-    def _add_new_ranks(self) -> None:
-        """Add the ranks that the supervisor never saw, and take their parents for launchers."""
-        old = self._roles
-        processes = {process.pid: process for process in self._descendants()}
-        variables = {pid: _rank_variables(pid) for pid in processes}
-        known = {process.pid for process in (*old.mains, *old.launchers)} | old.helpers
-
-        def is_new_rank(process: Stat) -> bool:
-            if process.pid in known or not roles.has_own_rank(variables[process.pid]):
-                return False
-            if process.parent in processes:  # a helper has the same variables as its parent
-                return variables[process.pid] != variables[process.parent]
-            return not roles.has_let_go_of_output(process.pid, old.outputs)
-
-        ranks = list(filter(is_new_rank, processes.values()))
-        parents = {
-            rank.parent: processes[rank.parent] for rank in ranks if rank.parent in processes
-        }
-        mains = [main for main in old.mains if main.pid not in parents]
-        self._roles = msgspec.structs.replace(
-            old, mains=(*mains, *ranks), launchers=(*old.launchers, *parents.values())
-        )
-
-
-def _rank_variables(pid: int) -> dict[str, str]:
-    variables = procfs.environ(pid)
-    return {name: variables[name] for name in roles.RANK_VARIABLES if name in variables}
+                    self._supervisor.send(PACKET.pack(pid, wait_status))

@@ -1,126 +1,111 @@
 """Sets the job up and starts it. All that can refuse a run happens here, before the job exists.
 
-The job waits for all that this module imports, so that leaves out the rules and the report.
+The job waits for all that this module imports. So that leaves out asyncio, msgspec and the
+evidence, which are loaded while the job itself is starting.
 """
 
-import asyncio
 import errno
 import functools
 import gc
 import os
 import resource
-import signal
 import socket
 import time
-from datetime import datetime
+from pathlib import Path
 
-import trainmedic
 from trainmedic import debug
 from trainmedic.cluster.meeting import SECRET_VARIABLE
-from trainmedic.collect import identity, probes, secrets
-from trainmedic.collect.deadline import within
-from trainmedic.evidence import Evidence, Interruption
-from trainmedic.evidence.decisions import RestartDecision
-from trainmedic.process import procfs
-from trainmedic.storage import claims
-from trainmedic.storage.files import StorageError
-from trainmedic.storage.run_folder import RunFolder
-from trainmedic.supervise import (
-    bytecode_cache,
-    environment,
-    gridengine,
-    job_label,
-    libc,
-    notify,
-    termination_log,
-    upload,
-)
-from trainmedic.supervise.event_log import EventLog
-from trainmedic.supervise.evidence_writer import DISK_DEADLINE_S, EvidenceWriter
+from trainmedic.storage import sharing
+from trainmedic.supervise import bytecode_cache, environment, keeper, libc
 from trainmedic.supervise.front import Front, StartError
 from trainmedic.supervise.job_output import JobOutput
-from trainmedic.supervise.keeper import JobCommand, Keeper
 from trainmedic.supervise.options import CANNOT_START, NOT_EXECUTABLE, NOT_FOUND, Options
-from trainmedic.supervise.run_state import RunState
+from trainmedic.supervise.run_state import AttemptStart, RunState
+
+_LISTENERS = {
+    "events": socket.SOCK_SEQPACKET,
+    "crashes": socket.SOCK_STREAM,
+    "bell": socket.SOCK_DGRAM,
+    "rescue": socket.SOCK_SEQPACKET,
+}
 
 
 def run(options: Options, front: Front) -> int:
     """Run the job to its end, with any restarts, and return the status to exit with."""
     _hide_secret(options)
     try:
-        if options.share_group != "off":
-            from trainmedic.supervise import group_access
-
-            group_access.begin(options.share_group)
-        notify.check(options.notify)
-        if options.upload:
-            upload.check(options.upload)
+        _check_options(options)
         return _run_attempts(options, front)
     except StartError as error:
-        asyncio.run(termination_log.write_refusal(str(error), options.termination_log))
+        from trainmedic.supervise import termination_log
+
+        termination_log.write_refusal(str(error), options.termination_log)
         raise
 
 
 def _hide_secret(options: Options) -> None:
     """Keep the secret from the job, which may log its variables, even if it has only one node."""
-    if variable := os.environ.pop(SECRET_VARIABLE, None):
-        secrets.learn((), {SECRET_VARIABLE: variable.strip()})
-    if options.meeting:
-        secrets.learn((), {SECRET_VARIABLE: os.fsdecode(options.meeting.secret)})
+    variable = os.environ.pop(SECRET_VARIABLE, "").strip()
+    of_meeting = os.fsdecode(options.meeting.secret) if options.meeting else ""
+    for secret in filter(None, (variable, of_meeting)):
+        from trainmedic.collect import secrets
+
+        secrets.learn((), {SECRET_VARIABLE: secret})
+
+
+def _check_options(options: Options) -> None:
+    """Raise StartError for a group or a destination that cannot be used."""
+    if options.share_group != "off":
+        from trainmedic.supervise import group_access
+
+        group_access.begin(options.share_group)
+    if options.notify:
+        from trainmedic.supervise import notify
+
+        notify.check(options.notify)
+    if options.upload:
+        from trainmedic.supervise import upload
+
+        upload.check(options.upload)
 
 
 def _run_attempts(options: Options, front: Front) -> int:
     libc.become_subreaper()  # for the case that the keeper is killed
-    label = job_label.describe(options)
-    notifier = notify.Notifier(options.notify, options.on_verdict, label)
-    state = RunState(options, notifier, EventLog(options, label), front)
-    if options.wants_metrics:
-        from trainmedic.supervise.metrics.reporter import MetricsReporter
-
-        state.metrics = MetricsReporter(options, label, state.token)
+    state = RunState(options, front)
     try:
-        while True:
-            status, restart = _run_attempt(state)
-            if restart is None:
-                return status
-            state.restarts.append(restart)
+        while (status := _run_attempt(state)) is None:
+            pass
+        return status
     finally:
         state.group_signals.close()
 
 
-def _run_attempt(state: RunState) -> tuple[int, RestartDecision | None]:
-    """Start the job once and supervise it. Return its status, and any decision to restart it."""
-    writer = _open_run_folder(state)
-    debug.log("starting attempt %d, with its evidence in %s", state.attempt, writer.path)
+def _run_attempt(state: RunState) -> int | None:
+    """Start the job once and supervise it. Return its status, or None if it is to start again."""
+    folder = state.options.folder
+    debug.log("starting attempt %d, with its evidence in %s", state.attempt, folder)
+    folder_problem = _make_run_folder(folder)
     address = f"trainmedic-{os.urandom(12).hex()}"
-    listeners = (
-        probes.listen(address, "events", socket.SOCK_SEQPACKET),
-        probes.listen(address, "crashes", socket.SOCK_STREAM),
-        probes.listen(address, "bell", socket.SOCK_DGRAM),
-        probes.listen(address, "rescue", socket.SOCK_SEQPACKET),
-    )
-    variables = _make_environment(state, writer, address)
+    listeners = [_listen(address, name, kind) for name, kind in _LISTENERS.items()]
+    obstacle = environment.probe_obstacle()
+    variables = _make_environment(state, address, state.options.wants_probe and not obstacle)
+    launch_blocking = variables.get("CUDA_LAUNCH_BLOCKING") == "1"
+    start = AttemptStart(time.monotonic(), time.time(), launch_blocking, obstacle, folder_problem)
+    if state.attempt > 1 or _has_files(folder):  # the job must not find an earlier report on top
+        from trainmedic.supervise import attempt_files
+
+        attempt_files.open_writer(state, start)
     output = JobOutput()
-    command = JobCommand(
+    command = keeper.JobCommand(
         command=state.options.command,
         environment=variables,
         output=output,
         front=state.front,
         grace_s=state.options.grace_s,
         not_for_keeper=[listener.fileno() for listener in listeners],
-        write_report=functools.partial(_save_abandoned, state, writer),
+        write_report=functools.partial(_save_abandoned, state, start),
     )
-    resource.setrlimit(resource.RLIMIT_NOFILE, state.open_files)
-    try:
-        keeper = Keeper(command)
-    except OSError as error:
-        raise _record_failed_start(state, writer, error) from None
-    writer.evidence.root = keeper.root
-    output.start()
-    # The supervisor needs three descriptors for each of the job's processes.
-    _, hard_limit = state.open_files
-    with debug.ignoring(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    started = _start_job(state, start, command)
 
     # The job does not wait for this import. What its probes send meanwhile waits in the sockets.
     gc.disable()
@@ -129,80 +114,79 @@ def _run_attempt(state: RunState) -> tuple[int, RestartDecision | None]:
     if state.attempt == 1:  # modules never become garbage
         gc.freeze()
     gc.enable()
-    status, restart = asyncio.run(supervise(state, keeper, listeners, writer, output))
-    if restart:
-        keeper.close()
-        output.close()
-    return status, restart
+    return supervise(state, start, started, listeners, output)
 
 
-def _open_run_folder(state: RunState) -> EvidenceWriter:
-    """Return the writer of a new attempt's evidence. An unwritable folder does not stop the job."""
-    options = state.options
-    evidence = Evidence(
-        trainmedic=trainmedic.__version__,
-        host=socket.gethostname(),
-        command=identity.scrub_command(options.command),
-        started=time.monotonic(),
-        started_at=datetime.now().astimezone().isoformat(timespec="milliseconds"),
-        attempt=state.attempt,
-        gridengine_job=gridengine.find_job(),
-    )
-    writer = EvidenceWriter(options.folder, evidence)
+def _start_job(
+    state: RunState, start: AttemptStart, command: keeper.JobCommand
+) -> keeper.StartedKeeper:
+    resource.setrlimit(resource.RLIMIT_NOFILE, state.open_files)
     try:
-        RunFolder(options.folder).create()
-        if options.placement.is_alone:  # among several supervisors, the first to arrive does this
-            claims.claim_on(options.folder).start_attempt(state.attempt)
-    except StorageError as error:
-        raise StartError(str(error), CANNOT_START) from None
+        started = keeper.start(command)
     except OSError as error:
-        writer.problem = error.strerror
-    return writer
+        from trainmedic.supervise import attempt_files
+
+        refusal = _explain_failed_start(command.command[0], error)
+        attempt_files.save_failed_start(state, start, str(refusal))
+        raise refusal from None
+    command.output.start()
+    # The supervisor needs three descriptors for each of the job's processes.
+    _, hard_limit = state.open_files
+    with debug.ignoring(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    return started
 
 
-def _make_environment(state: RunState, writer: EvidenceWriter, address: str) -> dict[str, str]:
-    """Return the job's variables, and note in the evidence what they mean for the diagnosis."""
+def _make_run_folder(path: Path) -> str | None:
+    """Make the folder, or return why that fails. An unwritable folder does not stop the job."""
+    try:
+        if path.exists() and not path.is_dir():
+            raise StartError(f"{path} is not a folder; name another with --dir", CANNOT_START)
+        sharing.make_folder(path, parents=True)
+        if path.stat().st_uid != os.geteuid():
+            advice = "name a folder of your own with --dir"
+            raise StartError(f"{path} belongs to another user; {advice}", CANNOT_START)
+    except OSError as error:
+        return error.strerror
+    return None
+
+
+def _has_files(folder: Path) -> bool:
+    try:
+        with os.scandir(folder) as entries:
+            return any(entries)
+    except OSError:
+        return False
+
+
+def _listen(address: str, name: str, kind: int) -> socket.socket:
+    """Bind a socket in the abstract namespace, which needs no writable disk and leaves no file."""
+    listener = socket.socket(socket.AF_UNIX, kind | socket.SOCK_NONBLOCK)
+    listener.bind(f"\0{address}/{name}")
+    if kind != socket.SOCK_DGRAM:
+        listener.listen(4096)
+    return listener
+
+
+def _make_environment(state: RunState, address: str, has_probe: bool) -> dict[str, str]:
+    """Return the job's variables."""
     variables = environment.users_variables()
-    variables[environment.RESCUE_LINK] = state.rescue_place.setting(address)
+    variables[environment.RESCUE_LINK] = f"{address}:{state.rescue_folder}"
     if state.options.restarts:
         variables["TRAINMEDIC_ATTEMPT"] = str(state.attempt)
     if state.restarts and state.restarts[-1].launch_blocking:
         variables["CUDA_LAUNCH_BLOCKING"] = "1"
-    writer.evidence.launch_blocking = variables.get("CUDA_LAUNCH_BLOCKING") == "1"
-    if obstacle := environment.probe_obstacle():
-        writer.note_gap(f"what the probe would see: it was kept out, as {obstacle}")
-    elif state.options.wants_probe:
-        variables = environment.with_probe(variables, address, state.options.probe_off)
-        if cache := bytecode_cache.prepare(state.options, variables):
-            return environment.with_bytecode_cache(variables, cache)
-    return variables
+    if not has_probe:
+        return variables
+    variables = environment.with_probe(variables, address, state.options.probe_off)
+    cache = bytecode_cache.prepare(state.options, variables)
+    return environment.with_bytecode_cache(variables, cache) if cache else variables
 
 
-def _save_abandoned(state: RunState, writer: EvidenceWriter, status: int | None) -> None:
-    """Write the report from the keeper.
+def _save_abandoned(state: RunState, start: AttemptStart, status: int | None) -> None:
+    from trainmedic.supervise import attempt_files
 
-    With the job's `status`, the supervisor has failed. Without, trainmedic has been killed.
-    """
-    evidence = writer.evidence
-    if status is not None:  # what the supervisor had saved is long out of date
-        evidence.exit_status = status
-        writer.note_gap("anything but the job's exit status: trainmedic's supervisor failed")
-    else:
-        if state.options.placement.is_alone:
-            with debug.ignoring(StorageError):
-                evidence = writer.load()
-        evidence.interruption = Interruption(time.monotonic(), signal.SIGKILL, evidence.is_stalled)
-    _save_unattended(state, writer, evidence)
-
-
-def _record_failed_start(state: RunState, writer: EvidenceWriter, error: OSError) -> StartError:
-    """Write the report on a command that could not be run, and return the error to raise."""
-    refusal = _explain_failed_start(state.options.command[0], error)
-    writer.evidence.start_error = procfs.text(os.fsencode(str(refusal)))
-    save = functools.partial(_save_unattended, state, writer, writer.evidence)
-    with debug.ignoring(OSError):
-        asyncio.run(within(DISK_DEADLINE_S, save))
-    return refusal
+    attempt_files.save_abandoned(state, start, status)
 
 
 def _explain_failed_start(program: str, error: OSError) -> StartError:
@@ -215,21 +199,3 @@ def _explain_failed_start(program: str, error: OSError) -> StartError:
         hint = "chmod +x it, or put `python` before it"
         return StartError(f"{program}: cannot be run ({error.strerror}); {hint}", NOT_EXECUTABLE)
     return StartError(f"{program}: cannot be started ({error.strerror})", CANNOT_START)
-
-
-def _save_unattended(state: RunState, writer: EvidenceWriter, evidence: Evidence) -> None:
-    """Write the files of an attempt that has no supervisor, and tell any other nodes. It blocks."""
-    options = state.options
-
-    def save() -> None:
-        if report := writer.save_unattended(evidence):
-            state.events.write_unattended(report)
-
-    if options.placement.is_alone:
-        save()
-        return
-    from trainmedic.cluster.member import Member
-
-    member = Member(options.folder, options.placement, options.meeting, state.token, state.attempt)
-    with member.reporting_unattended(evidence):
-        save()

@@ -48,8 +48,6 @@ def check(urls: Sequence[str]) -> None:
 
     It sends nothing, and its message quotes only a URL's scheme.
     """
-    if not urls:
-        return
     request = {"task": "check", "urls": _split(urls), "deadline_s": CHECK_DEADLINE_S}
     with workers.start(WORKER_SCRIPT, request, subprocess.PIPE) as worker:
         problem = worker.communicate()[0].decode(errors="replace").strip()

@@ -1,13 +1,17 @@
 """What `trainmedic run` is asked to do, and the statuses it answers with."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from trainmedic.cluster.meeting import Meeting
 from trainmedic.cluster.placement import ALONE, Placement
-from trainmedic.evidence.phases import Limits, Phase, Timeout
 from trainmedic.storage.sharing import UnixGroup
+
+if TYPE_CHECKING:
+    from trainmedic.evidence.phases import Limits, Phase, Timeout
 
 STOPPED, CANNOT_START, NOT_EXECUTABLE, NOT_FOUND = 124, 125, 126, 127
 PROBE_PARTS = (
@@ -67,6 +71,8 @@ class Options:
 
     @property
     def limits(self) -> Limits:
+        from trainmedic.evidence.phases import Limits
+
         by_phase: dict[Phase, Timeout | None] = {
             "startup": self.startup_timeout_s,
             "step": self.step_timeout_s,

@@ -24,7 +24,7 @@ from trainmedic.collect.deadline import FOR_EVER, until, within
 from trainmedic.evidence import Evidence, Report
 from trainmedic.evidence.checkpoints import Checkpoints, Resumption
 from trainmedic.process import procfs
-from trainmedic.storage import DEFAULT_PARENT, files
+from trainmedic.storage import files
 
 FIRST_ANSWER_S = 3.0  # a rank that holds the GIL never answers
 SILENCE_S = 60.0  # a rank that is saving reports each second, unless the disk or its GPU hangs
@@ -79,19 +79,9 @@ class _Loop:
 class Place:
     """The folder for the rescued state of all attempts of a run."""
 
-    def __init__(self, run_folder: Path) -> None:
-        job = os.environ.get("SLURM_JOB_ID", "")
-        if job.isdecimal() and run_folder.absolute().parent == DEFAULT_PARENT.absolute():
-            self.path = (
-                DEFAULT_PARENT.absolute() / f"rescued-slurm-{job}"
-            )  # a requeue gets a new run folder
-        else:
-            self.path = run_folder.absolute() / "rescued"
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self.jobs: set[Path] = set()  # the subfolders that this run's ranks have used
-
-    def setting(self, address: str) -> str:
-        """Return the value of `environment.RESCUE_LINK`."""
-        return f"{address}:{self.path}"
 
     def close(self, has_finished: bool, may_come_back: bool) -> list[str]:
         """Remove the state, keep it, or put it where no later run takes it. Return what to say."""

@@ -20,7 +20,7 @@ from trainmedic.iterables import distinct
 from trainmedic.process import procfs
 from trainmedic.process.procfs import Stat
 
-if TYPE_CHECKING:  # the keeper needs this module before the job starts
+if TYPE_CHECKING:  # the keeper needs this module, and not the rules
     from trainmedic.diagnose.rank_map import RankMap
     from trainmedic.supervise.job import Job
 

@@ -21,10 +21,10 @@ from trainmedic.logs import catalogue, tracebacks
 from trainmedic.process import procfs, termination
 from trainmedic.process.procfs import Stat
 from trainmedic.report import verdicts, words
-from trainmedic.supervise import roles, signals
+from trainmedic.supervise import group_signals, roles
 from trainmedic.supervise.environment_check import EnvironmentCheck
 from trainmedic.supervise.job import OUTPUT_DEADLINE_S, Job, not_ended
-from trainmedic.supervise.keeper import Keeper
+from trainmedic.supervise.keeper_link import Keeper
 from trainmedic.supervise.signals import ReceivedSignals
 
 KEPT_OUTPUT_CHARS, KEPT_TRACEBACKS = 16_000, 32
@@ -177,7 +177,7 @@ async def stop(job: Job, signalled: int | None) -> StopOutcome:
         reached = [
             entry.stat
             for pid, entry in attached.items()
-            if pid in main_pids or signals.is_in_our_group(pid)
+            if pid in main_pids or group_signals.is_in_our_group(pid)
         ]
         # It is too late to see where they stood before the signal, so any stack counts as moved.
         no_stacks = Snapshot(time.monotonic(), {})

@@ -1,5 +1,6 @@
 """Leaves a failed job's verdict where `kubectl describe pod` shows it once the pod has ended."""
 
+import asyncio
 import os
 from pathlib import Path
 
@@ -20,9 +21,9 @@ async def write(report: Report, chosen: Path | None) -> None:
         await _append(terminal.render(report, terminal.Style()), chosen)
 
 
-async def write_refusal(reason: str, chosen: Path | None) -> None:
+def write_refusal(reason: str, chosen: Path | None) -> None:
     """Append the reason why the job could not be started."""
-    await _append(f"trainmedic: {terminal.plain(secrets.scrub(reason))}\n", chosen)
+    asyncio.run(_append(f"trainmedic: {terminal.plain(secrets.scrub(reason))}\n", chosen))
 
 
 async def _append(message: str, chosen: Path | None) -> None:

@@ -14,11 +14,10 @@ import signal
 import socket
 import termios
 import time
-
-from msgspec import Struct
+from dataclasses import dataclass
 
 from trainmedic import debug
-from trainmedic.supervise import forking, signals
+from trainmedic.supervise import forking, group_signals
 from trainmedic.supervise.output.pseudoterminal import Pseudoterminal
 from trainmedic.supervise.output.stream import TAIL_BYTES, Stream, has_event, write_all
 
@@ -126,7 +125,8 @@ def _open_pipe(target: int) -> tuple[int, int]:
     return source, job_end
 
 
-class _Copier(Struct):
+@dataclass
+class _Copier:
     """The copying process. It answers on `control` once it has delivered what the job wrote."""
 
     source: int
@@ -217,4 +217,4 @@ class _Copier(Struct):
 
     def _is_ctrl_c_pending(self) -> bool:
         is_supervisor_alive = os.getppid() == self.supervisor
-        return is_supervisor_alive and signal.SIGINT in signals.pending_at(self.supervisor)
+        return is_supervisor_alive and signal.SIGINT in group_signals.pending_at(self.supervisor)
