@@ -41,8 +41,9 @@ VIRTUALENVS = {
     "nemo": [f"{TORCH} nemo_toolkit[asr]==3.0.0"],
     # The last k2 on PyPI that does not need a compiler. It is built for this torch, and for the Python in OWN_PYTHONS.
     "k2": ["k2==1.23.4 torch==1.13.1 numpy<2"],
+    # Without torch: these packages are put on the path of the torch that the drills use.
     "nvrx": [
-        f"{TORCH} numpy defusedxml grpcio httpx nvidia-ml-py packaging protobuf psutil pydantic pyyaml",
+        "defusedxml grpcio httpx nvidia-ml-py packaging protobuf psutil pyyaml tabulate py-spy",
         # The launcher is pure Python. The wheel needs glibc 2.39 and Python 3.12 for two modules that it never loads.
         "--no-deps --only-binary=:all: --platform=manylinux_2_39_x86_64 --python-version=3.12 --target={packages} "
         "nvidia-resiliency-ext==0.7.1",
@@ -66,7 +67,7 @@ IMPORTS = {
     "nemo": "torch._dynamo, nemo.collections.asr",
     "k2": "k2",
     "schemas": "kubernetes_validate, kubeflow_trainer_api.models, kubeflow.training.models",
-    "nvrx": "torch._dynamo, nvidia_resiliency_ext.fault_tolerance.launcher",
+    "nvrx": "grpc, httpx",
     "foreign": "torch._dynamo, torch.distributed.run, torch.testing._internal.distributed.rpc_utils, "
     "accelerate.test_utils.scripts.test_script",
     **dict.fromkeys(BUILDS, "numpy, torch._dynamo, torch.distributed.run, torch.distributed.fsdp"),

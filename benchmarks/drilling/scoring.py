@@ -1,30 +1,19 @@
 """Judges what a contender said against drills.json.
 
 trainmedic is held to its report: only the culprit among `culprits`, and the line among its first three `locations`.
-The rivals give no verdict, so they get the benefit of every doubt. Their rank is right if any of their hints names the
-culprit or if it alone printed no error, and their line if it is anywhere in any traceback or stack dump of any rank.
+The rivals give no verdict, so they get the benefit of every doubt. Their rank is right if any one of their hints names
+the culprit, whatever the others say, and their line if it is anywhere in any traceback or stack dump of any rank.
 """
 
 import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import harness
 
+from . import hints
 from .contenders import LIMIT_S, Contender
 from .trials import Drill, Outcome
-
-ERROR = r"(?:\[rank|Rank )(\d+)(?:\]: Traceback|: UNCAUGHT EXCEPTION)"
-RANK_HINTS = (  # of each, the first match
-    r"Root Cause \(first observed failure\):.*?rank\s*: (\d+)",
-    r"failed \(exitcode: -?\d+\) local_rank: (\d+)",
-    r"\[workload:\S*?\((\d+)\)[^\n]*Did not get \w+ heartbeat",
-    r"\(local_rank: (\d+)\)\s*exitcode\s*: -(?!15)",  # dead of a signal that is not the launcher's
-    r"local_rank=(\d+), pid=\d+, exitcode=-(?!15)",
-    ERROR,
-)
-FRAME = r'File "([^"]+)", line (\d+)'
 
 
 @dataclass(frozen=True)
@@ -36,6 +25,11 @@ class Score:
     right_rank: bool | None  # None where the drill has no right answer
     right_line: bool | None
     report: dict
+    analyses: dict  # for each analyser: whether it has the right rank, only other ranks, and the right line
+
+    @property
+    def is_void(self):
+        return self.drill.kind != "healthy" and not self.outcome.faulted
 
     @property
     def false_stop(self):
@@ -77,17 +71,20 @@ class Score:
 
 
 def judge(drill, contender, folder, outcome):
+    report, analyses = {}, {}
     if contender.tool == "trainmedic":
         report = _read_report(folder)
         guesses = [{culprit.get("rank") for culprit in report.get("culprits", [])}]
         places = [(place["file"], place["line"]) for place in report.get("locations", [])[:3]]
     else:
-        report, output = {}, (folder / "output.txt").read_text(errors="replace")
-        guesses = [{int(found[1])} for hint in RANK_HINTS if (found := re.search(hint, output, re.DOTALL))]
-        quiet = set(range(drill.facts["nproc"])) - set(map(int, re.findall(ERROR, output)))
-        guesses += [quiet] if len(quiet) == 1 else []
-        places = [(file, int(line)) for file, line in re.findall(FRAME, output)]
-    return Score(drill, contender, folder, outcome, _right_rank(drill, guesses), _right_line(drill, places), report)
+        guesses, places = hints.of_launcher(folder, drill)
+    for name in contender.analysers if outcome.faulted else ():
+        named, lines = hints.of_analyser(folder, drill, name)
+        right = _right_rank(drill, named)
+        analyses[name] = (right, not right and any(named), _right_line(drill, lines))
+        guesses, places = guesses + named, places + lines
+    right_rank, right_line = _right_rank(drill, guesses), _right_line(drill, places)
+    return Score(drill, contender, folder, outcome, right_rank, right_line, report, analyses)
 
 
 def _read_report(folder):

@@ -3,14 +3,36 @@
 import math
 import statistics
 
-from .trials import CAP_S
-
 
 def summary(scores):
     """A row for each contender."""
     head = ["", "provable faults freed", "median", "unprovable faults freed", "median"]
     head += ["right rank", "right line", "survivors", "false stops"]
-    return _table(head, [[name, *_totals(own)] for name, own in _by(scores, lambda one: one.contender.name).items()])
+    counted = _by([one for one in scores if not one.is_void], lambda one: one.contender.name)
+    return _table(head, [[name, *_totals(own)] for name, own in counted.items()])
+
+
+def analysed(scores):
+    """A row for each analyser, on the dumps of each contender. The summary counts their answers for the contender."""
+    rows = []
+    for name, own in _by([one for one in scores if one.analyses], lambda one: one.contender.name).items():
+        for analyser in own[0].analyses:
+            answers = [one.analyses[analyser] for one in own]
+            rows.append([analyser, name, *map(_share, zip(*answers, strict=True))])
+    return rows and _table(["analyser", "dumps of", "right rank", "only other ranks", "right line"], rows)
+
+
+def load(scores):
+    loads = [one.outcome.load for one in scores]
+    lines = [f"Load average: median {statistics.median(loads):.1f}, highest {max(loads):.1f}"]
+    timed = _by([one.outcome for one in scores if one.outcome.freed_s], lambda outcome: outcome.alone)
+    for alone, outcomes in sorted(timed.items(), reverse=True):
+        times = [outcome.freed_s for outcome in outcomes]
+        company = "with no other job starting up" if alone else "while other jobs started up"
+        lines.append(f"{len(times)} times, of {min(times):.1f} to {max(times):.1f} s, were taken {company}")
+    if void := sum(one.is_void for one in scores):
+        lines.append(f"{void} runs did not come to their fault, and are not counted")
+    return "\n".join(lines)
 
 
 def details(scores):
@@ -19,7 +41,7 @@ def details(scores):
     rows = []
     for drill, own in _by(scores, lambda one: one.drill.name).items():
         cells = {one.contender.name: cell(one) for one in own}
-        rows.append([drill, *(cells.get(name, "cannot run") for name in names)])
+        rows.append([drill, *(cells.get(name, "not run") for name in names)])
     return _table(["drill", *names], rows)
 
 
@@ -28,9 +50,9 @@ def cell(score):
     if score.drill.kind == "healthy":
         words = ["stopped" if score.false_stop else "finished"]
     elif not outcome.faulted:
-        words = ["ended before the fault"]
+        words = ["did not come to the fault"]
     else:
-        words = [_time(outcome.freed_s), score.right_rank and "rank", score.right_line and "line"]
+        words = [_time(outcome.freed_s, outcome.cap_s), score.right_rank and "rank", score.right_line and "line"]
     return ", ".join(filter(None, [*words, outcome.survivors and f"{outcome.survivors} left"]))
 
 
@@ -39,15 +61,15 @@ def _totals(scores):
     for kind in ("provable", "unprovable"):
         times = [math.inf if one.outcome.freed_s is None else one.outcome.freed_s for one in kinds.get(kind, [])]
         yield _share(map(math.isfinite, times))
-        yield _time(statistics.median(times)) if times else ""
+        yield _time(statistics.median(times), min(one.outcome.cap_s for one in scores)) if times else ""
     yield _share(one.right_rank for one in scores)
     yield _share(one.right_line for one in scores)
     yield str(sum(one.outcome.survivors for one in scores))
     yield _share(one.false_stop for one in kinds.get("healthy", []))
 
 
-def _time(seconds):
-    return f"not within {CAP_S} s" if seconds in (None, math.inf) else f"{seconds:.1f} s"
+def _time(seconds, cap_s):
+    return f"not within {cap_s:g} s" if seconds in (None, math.inf) else f"{seconds:.1f} s"
 
 
 def _share(answers):
@@ -64,3 +86,6 @@ def _by(scores, key):
 
 def _table(head, rows):
     return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows])
+
+
+ALL = (details, summary, analysed, load)
