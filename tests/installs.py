@@ -43,7 +43,7 @@ VIRTUALENVS = {
     "k2": ["k2==1.23.4 torch==1.13.1 numpy<2"],
     # Without torch: these packages are put on the path of the torch that the drills use.
     "nvrx": [
-        "defusedxml grpcio httpx nvidia-ml-py packaging protobuf psutil pyyaml tabulate py-spy",
+        "defusedxml grpcio httpx nvidia-ml-py packaging protobuf psutil pyyaml tabulate",
         # The launcher is pure Python. The wheel needs glibc 2.39 and Python 3.12 for two modules that it never loads.
         "--no-deps --only-binary=:all: --platform=manylinux_2_39_x86_64 --python-version=3.12 --target={packages} "
         "nvidia-resiliency-ext==0.7.1",

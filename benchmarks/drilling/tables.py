@@ -6,7 +6,7 @@ import statistics
 
 def summary(scores):
     """A row for each contender."""
-    head = ["", "provable faults freed", "median", "unprovable faults freed", "median"]
+    head = ["", "provable faults freed", "median", "ranks ended", "unprovable faults freed", "median", "ranks ended"]
     head += ["right rank", "right line", "survivors", "false stops"]
     counted = _by([one for one in scores if not one.is_void], lambda one: one.contender.name)
     return _table(head, [[name, *_totals(own)] for name, own in counted.items()])
@@ -59,13 +59,19 @@ def cell(score):
 def _totals(scores):
     kinds = _by(scores, lambda one: one.drill.kind)
     for kind in ("provable", "unprovable"):
-        times = [math.inf if one.outcome.freed_s is None else one.outcome.freed_s for one in kinds.get(kind, [])]
-        yield _share(map(math.isfinite, times))
-        yield _time(statistics.median(times), min(one.outcome.cap_s for one in scores)) if times else ""
+        outcomes = [one.outcome for one in kinds.get(kind, [])]
+        cap_s = min(one.outcome.cap_s for one in scores)
+        yield _share(outcome.freed_s is not None for outcome in outcomes)
+        yield _median([outcome.freed_s for outcome in outcomes], cap_s)
+        yield _median([outcome.ranks_ended_s for outcome in outcomes], cap_s)
     yield _share(one.right_rank for one in scores)
     yield _share(one.right_line for one in scores)
     yield str(sum(one.outcome.survivors for one in scores))
     yield _share(one.false_stop for one in kinds.get("healthy", []))
+
+
+def _median(times, cap_s):
+    return _time(statistics.median(math.inf if one is None else one for one in times), cap_s) if times else ""
 
 
 def _time(seconds, cap_s):

@@ -1,5 +1,6 @@
 """Runs one drill under one contender, and notes what an outsider can see."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -10,6 +11,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import harness
+
+from trainmedic.process import procfs
 
 from .turns import Cores
 
@@ -50,6 +53,7 @@ class Outcome:
     load: float  # the load average at the end
     alone: bool  # whether no other job was starting up at any time after the fault
     cap_s: float
+    ranks_ended_s: float | None  # from the fault; a launcher may stay for seconds after that
 
 
 def saved_outcome(folder):
@@ -98,7 +102,7 @@ def _execute(drill, contender, folder, temporary, turn):
 
 def _watch(drill, launcher, lab, turn):
     stamp, started, cap_s = lab.folder / "fault_time", time.time(), drill.give_up_s or CAP_S
-    give_up, exited, alone = started + RUN_LIMIT_S, None, True
+    give_up, exited, alone, ranks, ranks_ended_s = started + RUN_LIMIT_S, None, True, None, None
     while not turn.cores.stopped.is_set():
         status, now = launcher.poll(), time.time()
         fault_time = stamp.stat().st_mtime if stamp.exists() else None
@@ -106,14 +110,33 @@ def _watch(drill, launcher, lab, turn):
         exited = exited or (now if left else None)
         if fault_time or left:
             give_up = min(give_up, (fault_time or now) + cap_s)
-        alone = alone and not (fault_time and turn.cores.held_by_others(turn))
+        if fault_time:
+            alone = alone and not turn.cores.held_by_others(turn)
+            ranks = _ranks_of(launcher) if ranks is None else ranks
+            ranks_ended_s = ranks_ended_s or (None if any(map(_has_rank, ranks)) else now - fault_time)
         if left == set() or now > give_up:
             freed_s = now - fault_time if fault_time and left == set() else None
-            return Outcome(status, bool(fault_time), freed_s, len(left or ()), os.getloadavg()[0], alone, cap_s)
+            load = os.getloadavg()[0]
+            return Outcome(status, bool(fault_time), freed_s, len(left or ()), load, alone, cap_s, ranks_ended_s)
         if _only_waits(drill, lab.folder, now - started, fault_time and now - fault_time):
             turn.end()
         time.sleep(_pause_s(drill, exited and now - exited))
     return None
+
+
+def _ranks_of(launcher):
+    family = procfs.descendants([launcher.pid], procfs.pids())
+    return [one.pid for one in family if _has_rank(one.pid) and not _has_rank(one.parent)]
+
+
+def _has_rank(pid):
+    """Whether it lives and has a rank. A process whose main thread has exited shows that through another."""
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError):
+                if environment := Path(f"/proc/{pid}/task/{thread}/environ").read_bytes():
+                    return b"\0LOCAL_RANK=" in b"\0" + environment
+    return False
 
 
 def _pause_s(drill, since_exit_s):
