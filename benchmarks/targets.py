@@ -3,6 +3,7 @@
 
 hang      from a provable hang to a free machine, on gloo and on the NCCL stand-in
 crash     from a crash that ends the job by itself to a free machine, beyond torchrun alone
+profile   where the time of those two goes in this checkout, by the times in `--debug`
 restart   from a rank's death to the first line of the next attempt
 start     what is added to `python -c "import torch"`, from start to exit
 scale     the leader's time and memory for a verdict on simulated ranks
@@ -13,12 +14,15 @@ import compileall
 import json
 import math
 import os
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from datetime import datetime
+from itertools import pairwise
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -35,6 +39,13 @@ HANGS = {
     "the NCCL stand-in": (DRILLS / "nccl", ("skip_behind_item", "lone_barrier", "group_order")),
 }
 CRASHES = ("exception", "sigkill", "segv_thread")
+# The stages up to trainmedic's exit. Each ends with the first line of `--debug` after the fault that has these words.
+HANG_STAGES = {
+    "to the first snapshot": "stalled for",
+    "to the proof": "stopping the job",
+    "to the last process's end": "no process is left",
+}
+CRASH_STAGES = {"held for its native stack": "releasing pid", "torchrun's own end": "the command has ended"}
 trials.CAP_S = 8  # a run that has not freed the machine by then is shown as "inf"
 NCCL_BUILD = "cuda-old"
 DIES_ONCE = """
@@ -54,6 +65,7 @@ class Version:
     """A checkout of trainmedic, or with no `root` none at all. It serves as a contender in a drill."""
 
     root: Path | None = None
+    options: tuple[str, ...] = ()
 
     def run(self, folder, *options):
         if self.root is None:
@@ -62,7 +74,7 @@ class Version:
         return [*program, "run", f"--dir={folder}/run", *options, "--"]
 
     def command(self, drill, folder):
-        return [*self.run(folder), *contenders.torchrun(drill, folder, limited=False)]
+        return [*self.run(folder, *self.options), *contenders.torchrun(drill, folder, limited=False)]
 
 
 def show(what, before, now, target=""):
@@ -79,24 +91,24 @@ def medians(versions, rounds, measure):
     return [statistics.median(results) for results in zip(*turns, strict=True)]
 
 
-def freed_s(versions, rounds, jobs, name, variables=None):
+def run_drill(version, jobs, name, folder):
+    """Returns the time from the fault to a free machine."""
     facts = json.loads((jobs / "drills.json").read_text())[name]
-    facts["env"] = facts.get("env", {}) | (variables or {})
+    if jobs.name == "nccl":
+        facts["env"] = facts.get("env", {}) | cuda_builds.with_gpus(NCCL_BUILD, {"PATH": os.environ["PATH"]})
+    outcome = trials.run(trials.Drill(name, jobs, facts, rank=1, step=5, pause_s=25), version, folder)
+    if not outcome.faulted:
+        sys.exit(f"{name} did not come to its fault:\n{(folder / 'output.txt').read_text()}")
+    return outcome.freed_s or math.inf
 
-    def measure(version):
-        folder = new_folder()
-        outcome = trials.run(trials.Drill(name, jobs, facts, rank=1, step=5, pause_s=25), version, folder)
-        if not outcome.faulted:
-            sys.exit(f"{name} did not come to its fault:\n{(folder / 'output.txt').read_text()}")
-        return outcome.freed_s or math.inf
 
-    return medians(versions, rounds, measure)
+def freed_s(versions, rounds, jobs, name):
+    return medians(versions, rounds, lambda version: run_drill(version, jobs, name, new_folder()))
 
 
 def hang(versions, rounds):
     for backend, (jobs, names) in HANGS.items():
-        variables = None if backend == "gloo" else cuda_builds.with_gpus(NCCL_BUILD, {"PATH": os.environ["PATH"]})
-        times = [freed_s(versions, rounds, jobs, name, variables) for name in names]
+        times = [freed_s(versions, rounds, jobs, name) for name in names]
         cells = (
             f"{statistics.median(column):.2f} s ({', '.join(f'{one:.2f}' for one in column)})"
             for column in zip(*times, strict=True)
@@ -109,6 +121,28 @@ def crash(versions, rounds):
         alone_s, *watched = freed_s([Version(), *versions], rounds, DRILLS, name)
         cells = (f"{seconds - alone_s:+.2f} s" for seconds in watched)
         show(f"{name}, beyond torchrun's {alone_s:.2f} s", *cells, "+0.2 s")
+
+
+def stages_s(jobs, name, stages):
+    """Returns the length of each stage, which is 0 if it did not take place, and then of the rest."""
+    folder = new_folder()
+    total_s = run_drill(Version(ROOT, ("--debug",)), jobs, name, folder)
+    fault = datetime.fromtimestamp((folder / "fault_time").stat().st_mtime)
+    lines = re.findall(r"trainmedic debug (\S+) (.*)", (folder / "output.txt").read_text())
+    timed = [(datetime.fromisoformat(f"{fault.date()} {clock}") - fault, text) for clock, text in lines]
+    ends_s = [0.0]
+    for words in stages.values():
+        found = (since.total_seconds() for since, text in timed if words in text)
+        ends_s.append(next((seconds for seconds in found if seconds >= ends_s[-1]), ends_s[-1]))
+    return [later - earlier for earlier, later in pairwise([*ends_s, total_s])]
+
+
+def profile(_, rounds):
+    cases = [(f"a hang on {backend}", jobs, names, HANG_STAGES) for backend, (jobs, names) in HANGS.items()]
+    for what, jobs, names, stages in [*cases, *((name, DRILLS, [name], CRASH_STAGES) for name in CRASHES)]:
+        runs = [stages_s(jobs, name, stages) for name in names * rounds]
+        for stage, times in zip([*stages, "verdict, files and exit"], zip(*runs, strict=True), strict=True):
+            show(f"{what}: {stage}", "", f"{statistics.median(times):.2f} s")
 
 
 def restart(versions, rounds):
@@ -157,7 +191,7 @@ def scale(versions, rounds):
 
 
 def main():
-    rows = {row.__name__: row for row in (hang, crash, restart, start, scale)}
+    rows = {row.__name__: row for row in (hang, crash, profile, restart, start, scale)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", help="by default all")
     parser.add_argument("--baseline", default=BASELINE, help="the commit to compare with")
