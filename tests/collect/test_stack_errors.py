@@ -1,7 +1,10 @@
 """A reader's own errors never reach a verdict."""
 
 import asyncio
+import select
+import socket
 import subprocess
+import sys
 
 import pytest
 
@@ -27,3 +30,20 @@ def test_a_process_without_python_is_said_to_have_none():
         asyncio.run(stacks.python_stacks(process.pid))
 
     assert str(caught.value).startswith("no running Python was found in it")
+
+
+@pytest.mark.slow
+def test_native_stacks_wait_for_no_server_of_debugging_symbols(monkeypatch, tmp_path):
+    # It lets anyone trace it, and waits below libffi, for which few machines have symbols.
+    script = "import ctypes; c = ctypes.CDLL(None); c.prctl(0x59616D61, ctypes.c_long(-1), 0, 0, 0)"
+    waits = [sys.executable, "-c", f"{script}; print(flush=True); c.getchar()"]
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        subprocess.Popen(waits, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process,
+    ):
+        process.stdout.readline()
+        monkeypatch.setenv("DEBUGINFOD_URLS", f"http://127.0.0.1:{server.getsockname()[1]}")
+        monkeypatch.setenv("DEBUGINFOD_CACHE_PATH", str(tmp_path))
+
+        assert asyncio.run(stacks.native_stacks(process.pid))[process.pid]
+        assert select.select([server], [], [], 0)[0] == []

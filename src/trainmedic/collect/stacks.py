@@ -148,11 +148,11 @@ async def native_stacks(pid: int) -> dict[int, tuple[NativeFrame, ...]]:
         raise StackError("it is in uninterruptible sleep")
     by_own_tid = {procfs.namespace_tid(pid, tid): tid for tid in procfs.thread_ids(pid)}
     unwind = str(Path(__file__).with_name("unwind.py"))
-    command = [sys.executable, unwind, str(pid), str(procfs.namespace_tid(pid, pid))]
+    pids = str(pid), str(procfs.namespace_tid(pid, pid))
+    # -I keeps the script's neighbours from shadowing modules, and -S spares start-up hooks.
+    command = [sys.executable, "-I", "-S", unwind, *pids, *filter(None, sys.path)]
     output = await _run(command, NATIVE_DEADLINE_S)
-    # A sitecustomize of the user's may have printed something first.
-    last_line = output.rpartition(b"\n")[2]
-    stacks = msgspec.json.decode(last_line, type=dict[int, tuple[NativeFrame, ...]])
+    stacks = msgspec.json.decode(output, type=dict[int, tuple[NativeFrame, ...]])
     return {by_own_tid.get(tid, tid): stack for tid, stack in stacks.items()}
 
 

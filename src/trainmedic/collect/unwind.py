@@ -1,11 +1,12 @@
 """A program that prints the native stacks of a Python process as JSON.
 
-It runs apart because pystack can crash or hang. Its arguments are the pid as we know it, and as
-the process itself does.
+It runs apart because pystack can crash or hang. Its arguments are the pid as we know it, the pid
+as the process itself does, and our `sys.path`. A crashed job waits for it, so it does no more
+than it must.
 """
 
-import ctypes
 import fcntl
+import gc
 import json
 import os
 import signal
@@ -29,6 +30,8 @@ def enter_container(pid: int) -> bool:
 
     pystack opens the process's paths, and uses its thread ids.
     """
+    import ctypes
+
     libc = ctypes.CDLL(None)
     kinds = [
         kind
@@ -80,13 +83,16 @@ def main(pid: int, own_pid: int) -> None:
                 frame.library, f"/proc/{pid}/root{frame.library}"
             )
             frames.append(describe_frame(frame, is_same_library))
-    print()
-    json.dump(stacks, sys.stdout)
+    print(json.dumps(stacks), flush=True)
 
 
 if __name__ == "__main__":
-    del sys.path[0]  # this folder's module names must not shadow anybody's
+    gc.disable()
+    sys.path[:] = sys.argv[3:]
+    # libdw would download debugging symbols while the process is held, and miss the deadline.
+    os.environ.pop("DEBUGINFOD_URLS", None)
     try:
-        main(*map(int, sys.argv[1:]))
+        main(*map(int, sys.argv[1:3]))
     except Exception as error:
         sys.exit(f"{type(error).__name__}: {error}")
+    os._exit(0)
