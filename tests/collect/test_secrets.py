@@ -193,3 +193,12 @@ def test_a_secret_that_the_job_was_handed_is_stored_nowhere(lab):
     run = lab.run([*lab.python(job), "--token", "hunter2hunter2"], env={"HF_TOKEN": "hunter3hunter3"})
     stored = "".join(file.read_text() for file in run.folder.rglob("*.json"))
     assert "hunter" not in stored and "neither *** nor *** works" in stored
+
+
+def test_a_secret_is_masked_in_a_text_that_was_seen_before_it_was_known():
+    known, text = secrets.Secrets(), "/data/q7Zk2mP9xL4w/train.py"
+    assert known.scrub(text) == known.scrub_name(text) == text
+
+    known.learn_process((), {"API_TOKEN": "q7Zk2mP9xL4w"})
+
+    assert known.scrub(text) == known.scrub_name(text) == "/data/***/train.py"

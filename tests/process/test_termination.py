@@ -122,3 +122,26 @@ def test_inspect_lets_torchrun_copy_the_last_output_of_its_ranks(lab):
     output = (lab.folder / "job.log").read_text()
     assert all(f"last words of rank {rank}" in output for rank in range(2))
     lab.wait_until_empty()
+
+
+def test_only_a_process_that_sigterm_has_hit_counts_as_dying(lab):
+    job = Shells(lab, "paused", "deaf")
+    job.send([job.stats["paused"]], signal.SIGSTOP)
+    job.send(job.stats.values(), signal.SIGTERM)
+    with subprocess.Popen(["sleep", "600"]) as hit:
+        hit.terminate()
+        wait_for(lambda: procfs.stat(hit.pid).is_dying_of_sigterm)
+        dying = procfs.stat(hit.pid)
+
+    assert [process.is_dying_of_sigterm for process in job.alive(job.stats.values())] == [False, False]
+    assert not dying._replace(state="t").is_dying_of_sigterm
+
+
+def test_nobody_waits_for_a_dying_process_to_save(lab, short_graces):
+    job = Shells(lab, "rank")
+    job.answers = iter(["never asked"])
+    job.alive = lambda processes: [process._replace(wait_status=signal.SIGTERM) for process in processes]
+
+    asyncio.run(termination.Terminator(job, 600).ask_to_end([job.stats["rank"]]))
+
+    assert list(job.answers) == ["never asked"]

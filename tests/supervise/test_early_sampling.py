@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 from scenes import Scene, c10d, user
 
+from trainmedic.collect.progress import ProgressTimes
 from trainmedic.diagnose.finding import Case
 from trainmedic.evidence import Counters, Ending, Evidence, Sample, Snapshot, Thread
 from trainmedic.evidence.decisions import ProgressStatus
@@ -15,6 +16,7 @@ from trainmedic.supervise.early_sampling import EarlySampling
 from trainmedic.supervise.options import Options
 from trainmedic.supervise.policy import StallClock
 from trainmedic.supervise.stall_evaluator import StallEvaluator
+from trainmedic.supervise.stall_watcher import StallWatcher
 
 OTHER_PID = 999
 
@@ -80,28 +82,70 @@ def test_a_new_process_is_looked_at_again():
     assert stopped_at(deadlock(), lambda number: Sample("S") if number else None) == 11.0
 
 
-def tracker_of(scene):
-    return SimpleNamespace(case=case_of(scene), partial_stall=SimpleNamespace(group=None))
+class Sampling:
+    """`EarlySampling` for a scene, on a clock that the test moves."""
+
+    def __init__(self, monkeypatch, scene):
+        self.now = 1000.0
+        monkeypatch.setattr(early_sampling, "time", SimpleNamespace(monotonic=lambda: self.now))
+        self.progress = ProgressTimes()
+        tracker = SimpleNamespace(case=case_of(scene), partial_stall=SimpleNamespace(group=None))
+        self.early = EarlySampling(tracker, self.progress)
+
+    def turns_in_silence(self, seconds, is_reported=True):
+        """The job moves, and is then silent. Returns how far into that silence each turn came."""
+        if is_reported:
+            self.progress.reported = self.now
+        self.early.note_pause(0.25)
+        began, turns = self.now, []
+        for hundredths in range(1, round(100 * seconds) + 1):
+            self.now = began + hundredths / 100
+            if self.early.take_turn():
+                turns.append(hundredths / 100)
+        return turns
 
 
-def test_early_samples_are_rationed(monkeypatch):
-    early = EarlySampling(tracker_of(deadlock()))
-    turns = 0
-    for second in range(3600):
-        monkeypatch.setattr(early_sampling, "time", SimpleNamespace(monotonic=lambda second=second: second))
-        turns += early.take_turn()
-
-    assert turns == early_sampling.IN_A_ROW - 1 + 3600 / early_sampling.ONE_EVERY_S
+@pytest.fixture
+def sampling(monkeypatch):
+    return Sampling(monkeypatch, deadlock())
 
 
-def test_slow_steps_rule_out_an_early_sample_and_a_slow_start_does_not():
+@pytest.mark.parametrize("is_reported", [True, False])
+def test_a_silence_gets_one_turn_and_a_job_that_keeps_moving_none(sampling, is_reported):
+    turns = [sampling.turns_in_silence(seconds, is_reported) for seconds in (0.24, 0.24, 5, 5)]
+
+    assert turns == [[], [], [0.25], [0.25]]
+
+
+def test_an_answer_that_shows_earlier_progress_does_not_put_the_turn_off(sampling):
+    sampling.turns_in_silence(0.2)
+
+    assert sampling.turns_in_silence(1, is_reported=False) == [pytest.approx(0.05, abs=0.011)]
+
+
+@pytest.mark.parametrize(("silence_s", "borrowed"), [(0.3, 0), (0.4, 2), (0.6, 4)])
+def test_early_samples_are_rationed(sampling, silence_s, borrowed):
+    turns = sum(len(sampling.turns_in_silence(silence_s)) for _ in range(round(600 / silence_s)))
+
+    assert turns == early_sampling.IN_A_ROW - 1 + borrowed + 600 / early_sampling.ONE_EVERY_S
+
+
+@pytest.mark.parametrize(("usual_s", "turn_s"), [(0.3, 0.35), (0.4, 0.5)])
+def test_the_silences_of_every_step_leave_a_turn_for_a_hang(sampling, usual_s, turn_s):
+    for _ in range(30):
+        sampling.turns_in_silence(usual_s)
+
+    assert sampling.turns_in_silence(5) == [turn_s]
+
+
+def test_slow_steps_rule_out_an_early_sample_and_a_slow_start_does_not(monkeypatch):
     scene = deadlock()
-    early = EarlySampling(tracker_of(scene))
+    sampling = Sampling(monkeypatch, scene)
 
     def takes_turn_after(pauses_s):
         for pause_s in pauses_s:
-            early.note_pause(pause_s)
-        return early.take_turn()
+            sampling.early.note_pause(pause_s)
+        return sampling.turns_in_silence(1)
 
     assert takes_turn_after([2.0] * 8)
     scene.ranks[0].process.counters = Counters(backwards=1)
@@ -110,7 +154,7 @@ def test_slow_steps_rule_out_an_early_sample_and_a_slow_start_does_not():
 
 
 @pytest.mark.parametrize("has_ended", [True, False])
-def test_a_job_that_may_end_by_itself_is_not_sampled_early(has_ended):
+def test_a_job_that_may_end_by_itself_is_not_sampled_early(monkeypatch, has_ended):
     scene = deadlock()
     process = scene.ranks[1].process
     if has_ended:
@@ -118,4 +162,12 @@ def test_a_job_that_may_end_by_itself_is_not_sampled_early(has_ended):
     else:
         process.membership = replace(process.membership, state="left")
 
-    assert not EarlySampling(tracker_of(scene)).take_turn()
+    assert not Sampling(monkeypatch, scene).turns_in_silence(1)
+
+
+@pytest.mark.parametrize(("snapshots", "is_due"), [([Snapshot(10.0, {})], False), ([], True)])
+def test_only_a_stalls_first_snapshot_is_brought_forward(snapshots, is_due):
+    watcher = StallWatcher.__new__(StallWatcher)
+    watcher.stall = SimpleNamespace(snapshots=snapshots, is_snapshot_due=is_due)
+
+    assert not watcher._may_sample_early()

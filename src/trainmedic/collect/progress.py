@@ -13,6 +13,7 @@ class ProgressTimes:
 
     def __init__(self) -> None:
         self.latest: float | None = None  # of any kind, anywhere in the job
+        self.reported = 0.0  # when a probe last sent its counters unasked, as it does in training
         # By pid, its last step, backward pass or operation: what it cannot do while it waits for
         # its peers.
         self.trained: dict[int, float] = {}

@@ -63,6 +63,7 @@ class ProcessTree:
         self.memory.sample([memory.find_cgroup(anchor)])
         self._memory_time = 0.0
         self._identifying = asyncio.Lock()
+        self._next_end: asyncio.Future[None] | None = None
 
     @property
     def attached(self) -> dict[int, LiveProcess]:
@@ -135,6 +136,11 @@ class ProcessTree:
             self._evidence.signalled.setdefault(pid, time.monotonic())
         procfs.send_signal(entry.stat, number)
 
+    async def wait_for_an_end(self, seconds: float) -> None:
+        """Sleep until a process ends, but for no longer than this."""
+        self._next_end = self._next_end or asyncio.get_running_loop().create_future()
+        await asyncio.wait([self._next_end], timeout=seconds)
+
     def close(self) -> None:
         for entry in (*self.live.values(), *self._ended.values()):
             entry.close_pidfd()
@@ -203,6 +209,9 @@ class ProcessTree:
         if entry.stat.is_dead:  # a zombie shows its status
             self._record_status(entry.process, entry.stat.wait_status)
         self._fetch_status(entry)
+        if self._next_end:
+            self._next_end.set_result(None)
+            self._next_end = None
 
     def _fetch_status(self, entry: LiveProcess) -> None:
         """Try to learn an ended process's status, and close its pidfd once that is done with."""

@@ -61,6 +61,12 @@ class Stat(NamedTuple):
         return self.state in "ZX" and self.threads <= 1
 
     @property
+    def is_dying_of_sigterm(self) -> bool:
+        """Whether it will run no more, though the kernel may take long to free what it holds."""
+        # Under a debugger, the status is a signal that may never be delivered.
+        return self.wait_status == signal.SIGTERM and self.state != "t"
+
+    @property
     def started(self) -> float:
         """Its start on the monotonic clock. Equal for one clock tick, where pids give the order."""
         # The two clocks are read one after the other, and we can lose the CPU in between.

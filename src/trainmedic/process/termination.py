@@ -9,7 +9,7 @@ import abc
 import asyncio
 import signal
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import chain, repeat
 
 from trainmedic import debug
@@ -20,6 +20,7 @@ SHORT_GRACE_S = 1.0  # every process gets this, and gets it again for as long as
 LONG_WAIT_S = 2.5
 KILL_DEADLINE_S = 10.0  # freeing a GPU's memory takes seconds
 FIRST_POLL_S, POLL_S = 0.005, 0.02
+SEARCH_EVERY_S = 0.1  # while killed processes are ending
 
 
 class SavingCheck:
@@ -51,6 +52,10 @@ class ProcessSet(abc.ABC):
     def alive(self, processes: Iterable[Stat]) -> list[Stat]:
         """Return those of these processes that have not ended, as they are now."""
         return list(filter(None, map(procfs.refresh, processes)))
+
+    async def pause(self, seconds: float) -> None:
+        """Wait before the next look at the processes. It may be cut short when one ends."""
+        await asyncio.sleep(seconds)
 
     def send(self, processes: Iterable[Stat], number: int) -> None:
         """Signal these processes, and never another that has taken the pid of one."""
@@ -112,12 +117,12 @@ class Terminator:
         await self.wait_while_saving(alive, check)
 
     async def wait_while_saving(self, processes: Collection[Stat], check: SavingCheck) -> None:
-        """Wait until signalled processes have ended, do not save, or have used up the grace."""
+        """Wait until signalled processes run no more, do not save, or have used up the grace."""
         began = time.monotonic()
         deadline = began + self._grace_s
-        while time.monotonic() < deadline and not self._is_out_of_time():
+        while (left_s := deadline - time.monotonic()) > 0 and not self._is_out_of_time():
             check.start_interval()
-            if await self._wait_for_end(processes, min(time.monotonic() + SHORT_GRACE_S, deadline)):
+            if await self._wait_while_running(processes, min(SHORT_GRACE_S, left_s)):
                 return
             if not await check.is_saving():
                 debug.log("the grace ends, as nothing is being saved")
@@ -127,33 +132,42 @@ class Terminator:
                 self._on_long_wait = None
         debug.log("the grace is over after %.1f s", time.monotonic() - began)
 
-    async def _wait_for_end(self, processes: Collection[Stat], deadline: float) -> bool:
-        """Return whether they all end before the deadline."""
-        pauses_s = _pauses_s()
-        while self._job.alive(processes):
-            if time.monotonic() >= deadline:
-                return False
-            await asyncio.sleep(next(pauses_s))
-        return True
+    async def _wait_while_running(self, processes: Collection[Stat], seconds: float) -> bool:
+        """Return whether they all cease to run in that time. Their memory may yet be in use."""
+
+        def have_ceased() -> bool:
+            return all(process.is_dying_of_sigterm for process in self._job.alive(processes))
+
+        return await _wait_until(self._job, have_ceased, seconds)
 
 
 async def kill_all(job: ProcessSet, deadline_s: float = KILL_DEADLINE_S) -> None:
     """Send SIGKILL until no member is left, or until the deadline."""
     deadline = time.monotonic() + deadline_s
-    pauses_s = _pauses_s()
     while time.monotonic() < deadline:
         # One search can miss a process whose parent is just ending.
         members = await job.find_members_to_kill() or await job.find_members_to_kill()
         if not members:
+            debug.log("no process is left")
             return
         job.send(members, signal.SIGKILL)
-        await asyncio.sleep(next(pauses_s))
+        await wait_for_end(job, members, SEARCH_EVERY_S)
     debug.log("some processes have outlasted SIGKILL for %g s", deadline_s)
 
 
-def _pauses_s() -> Iterator[float]:
-    """Return the pauses between looks at processes, most of which end within milliseconds."""
-    return chain(repeat(FIRST_POLL_S, 10), repeat(POLL_S))
+async def wait_for_end(job: ProcessSet, processes: Collection[Stat], seconds: float) -> None:
+    """Wait until these processes have ended, but for no longer than this."""
+    await _wait_until(job, lambda: not job.alive(processes), seconds)
+
+
+async def _wait_until(job: ProcessSet, condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    pauses_s = chain(repeat(FIRST_POLL_S, 10), repeat(POLL_S))  # most processes end at once
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        await job.pause(next(pauses_s))
+    return True
 
 
 def _tees_output(command: Sequence[str]) -> bool:

@@ -1,4 +1,4 @@
-"""When a job with quick steps is sampled at its first quiet tick, and what that may lead to.
+"""When a job with quick steps is sampled as soon as it falls quiet, and what that may lead to.
 
 Otherwise the first snapshot waits until a pause is surely unusual, which takes a second. The proof
 is the same either way. But a job that is stopped sooner has less time to begin a checkpoint, so an
@@ -8,6 +8,7 @@ early proof counts only if no rank could begin one, and no other process is writ
 import math
 import time
 
+from trainmedic.collect.progress import ProgressTimes
 from trainmedic.diagnose.hangs.proof import Proof
 from trainmedic.evidence import Process, Snapshot
 from trainmedic.supervise.policy import StallClock
@@ -16,35 +17,62 @@ from trainmedic.supervise.progress_tracker import ProgressTracker
 QUICK_GAP_S = 0.6  # a job whose usual pauses are longer would mostly be sampled in one of those
 # An early sample may cost a healthy job milliseconds. Start-up has several pauses in a row.
 ONE_EVERY_S, IN_A_ROW = 30.0, 8
+# A longer silence may borrow more turns, so that the short ones of every step leave it some.
+SILENCES_S, BORROWED_TURNS = (0.25, 0.35, 0.5), 2
+LONGEST_SILENCE_S = 0.75  # by then the usual snapshot is near
 PULSE_DEADLINE_S = 0.1
 HEAD_START_S = 1.2  # from an early snapshot until the usual two would have been taken
 IDLE_BYTES = 2**14  # written between two snapshots: more than a poll of the store takes
 
 
 class EarlySampling:
-    """Allows an early sample now and then."""
+    """Allows an early sample now and then, and at most one in each silence of the ranks."""
 
-    def __init__(self, tracker: ProgressTracker) -> None:
+    def __init__(self, tracker: ProgressTracker, progress: ProgressTimes) -> None:
         self._tracker = tracker
+        self._progress = progress
         self._allowed_at = -math.inf
         self._clock = StallClock()  # for the usual pauses, without those of start-up
+        self._moved_at = -math.inf  # for a job that sends no reports
+        self._sampled_at = -math.inf
 
     def note_pause(self, stalled_s: float) -> None:
         """Take note that the job has moved, after so long."""
+        now = time.monotonic()
+        # Soon after a report, an answer to a question may only show what came before the silence.
+        if now - self._progress.reported > LONGEST_SILENCE_S:
+            self._moved_at = now
         if any(rank.counters.backwards for rank in self._tracker.case.rank_map.mains):
             self._clock.stalled_s = stalled_s
             self._clock.note_progress()
 
-    def take_turn(self) -> bool:
-        """Return whether to sample the pause that has just begun."""
-        tracker, now = self._tracker, time.monotonic()
-        if now < self._allowed_at or self._clock.usual_gap_s > QUICK_GAP_S:
-            return False
+    @property
+    def due_at(self) -> float:
+        """When the present silence will have its turn, if it lasts. Infinite if it gets none."""
+        began, tracker = max(self._progress.reported, self._moved_at), self._tracker
+        if began <= self._sampled_at or time.monotonic() - began > LONGEST_SILENCE_S:
+            return math.inf
         ranks = tracker.case.rank_map.mains
-        if tracker.partial_stall.group or not ranks or not all(map(_is_sound, ranks)):
+        is_quick = self._clock.usual_gap_s <= QUICK_GAP_S
+        if tracker.partial_stall.group or not (is_quick and ranks and all(map(_is_sound, ranks))):
+            return math.inf
+        for number, silence_s in enumerate(SILENCES_S):
+            if began + silence_s + number * BORROWED_TURNS * ONE_EVERY_S >= self._allowed_at:
+                return began + silence_s
+        return math.inf
+
+    def take_turn(self) -> bool:
+        """Return whether to sample the present silence now."""
+        now = time.monotonic()
+        if now < self.due_at:
             return False
         self._allowed_at = max(self._allowed_at, now - (IN_A_ROW - 1) * ONE_EVERY_S) + ONE_EVERY_S
+        self._sampled_at = now
         return True
+
+    def note_sample(self) -> None:
+        """Count what the ranks have told since the turn was taken to the same silence."""
+        self._moved_at = min(self._moved_at, self._sampled_at)
 
 
 def _is_sound(rank: Process) -> bool:

@@ -55,6 +55,7 @@ class EnvironmentCheck:
         self._checked_setups: list[object] = []
         self._examined_sets: list[list[str]] = []
         self._warned_of: set[str] = set()
+        self._last_examination: asyncio.Task[None] | None = None
         job.probes.on_libraries = lambda process, paths: self._mapped.add(process.pid, paths)
 
     async def follow(self, is_viewed: Callable[[], bool]) -> None:
@@ -72,14 +73,21 @@ class EnvironmentCheck:
         """Record the libraries of a process that is held in its crash."""
         await self._contained(functools.partial(self._mapped.refresh, process.pid))
 
-    async def finish(self) -> None:
-        """Collect what the verdict needs, before the clean-up or after the job's end."""
+    async def take_last_look(self) -> None:
+        """Collect what the clean-up would take away, and begin to examine it."""
         await self._contained(self._collect_for_verdict)
-        self.close()
+        self._gpus.close()
+
+    async def finish(self) -> None:
+        """Wait for that examination. It reads only files, so the GPUs are freed meanwhile."""
+        if self._last_examination:
+            await self._last_examination
 
     def close(self) -> None:
-        """Stop sampling the GPUs."""
+        """Stop sampling the GPUs, and any examination."""
         self._gpus.close()
+        if self._last_examination:
+            self._last_examination.cancel()
 
     @property
     def launch(self) -> libraries.PythonLaunch:
@@ -233,23 +241,32 @@ class EnvironmentCheck:
             await self._gpus.take_last_sample(AFTER_SUCCESS_DEADLINE_S, must_be_fresh=False)
 
         finding = diagnosis.diagnose(evidence, catalogue.load()).finding
-        if is_about_loading(finding) or finding.cause == "cuda-arch-mismatch":
-            await self._examine_after_failure(finding, mains)
+        if _needs_library(finding) and self._launch is _UNKNOWN_LAUNCH:
+            await self._read_launch(finding.culprits or mains)
+        examine = functools.partial(self._examine_for_verdict, finding)
+        self._last_examination = asyncio.create_task(self._contained(examine))
+
+    async def _examine_for_verdict(self, finding: Finding) -> None:
+        evidence = self._job.evidence
+        if _needs_library(finding):
+            await self._examine_after_failure(finding)
         elif finding.cause == "native-crash" and self._uses_cuda():
             await self._examine_mapped(AFTER_FAILURE_DEADLINE_S)
         elif self._uses_cuda() and not self._examined_sets and not evidence.interruption:
             with debug.ignoring(OSError):
                 await self._examine_mapped(AFTER_SUCCESS_DEADLINE_S)
 
-    async def _examine_after_failure(self, finding: Finding, mains: list[Process]) -> None:
+    async def _examine_after_failure(self, finding: Finding) -> None:
         """Look for the library behind a failure, among those mapped and those installed."""
-        if self._launch is _UNKNOWN_LAUNCH:
-            await self._read_launch(finding.culprits or mains)
         examinations = [self._examine_mapped(AFTER_FAILURE_DEADLINE_S)]
         # A library that has failed to load is not among those mapped.
         if is_about_loading(finding) or not self._environment.paths:
             examinations.append(self._examine_installed(AFTER_FAILURE_DEADLINE_S))
         await asyncio.gather(*examinations)
+
+
+def _needs_library(finding: Finding) -> bool:
+    return is_about_loading(finding) or finding.cause == "cuda-arch-mismatch"
 
 
 def is_about_loading(finding: Finding) -> bool:

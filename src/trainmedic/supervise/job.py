@@ -25,12 +25,12 @@ from trainmedic.evidence import Evidence, Process, Report, Snapshot, Thread
 from trainmedic.evidence.environment import Environment
 from trainmedic.logs import catalogue, tracebacks
 from trainmedic.process import procfs
-from trainmedic.supervise import warm_up
 from trainmedic.supervise.console import Console
 from trainmedic.supervise.evidence_writer import EvidenceWriter
 from trainmedic.supervise.job_output import JobOutput
 from trainmedic.supervise.options import Options
 from trainmedic.supervise.rescue import Place, Rescues
+from trainmedic.supervise.warm_up import WarmUp
 
 LAST_OUTPUT_CHARS = 16_000  # an abort's message can come with a long C++ backtrace
 LOG_EVERY_S = 0.5
@@ -69,12 +69,12 @@ class Job:
         self.crashes = CrashListener(crashes, self.tree, self._read_crash)
         self.rescues = Rescues(rescues, rescue_place, self.evidence)
         self.installed_files = InstalledFiles(self.evidence)
+        self.warm_up = WarmUp(writer)
         self.is_out_of_time = False  # the user will not wait for a checkpoint
         self.on_crash: list[Callable[[Process], Awaitable[None]]] = []  # while the process is held
         self.on_warning: list[Callable[[str, Report | None, Evidence], None]] = []
         self._are_links_closed = False
         self._unwinding = asyncio.Lock()
-        self._warming_up: asyncio.Task[None] | None = None
         self._being_read: set[int] = set()  # the pids of crashes that are not ready to be released
 
     def case(self) -> Case:
@@ -125,10 +125,6 @@ class Job:
             if is_hidden:
                 await self.output.tail(FOR_EVER, lambda _: None)
 
-    def expect_failure(self) -> None:
-        """Get ready for a verdict on a failure, in the background."""
-        self._warming_up = self._warming_up or asyncio.create_task(warm_up.load())
-
     def close_links(self) -> None:
         """Close the links. The probes then do nothing, and the job runs as it would alone."""
         if not self._are_links_closed:
@@ -177,6 +173,7 @@ class Job:
         # When one rank dies its launcher sends SIGTERM to the others, and one that is still held
         # would die of that.
         await until(lambda: not self._being_read, OTHER_CRASHES_S)
+        debug.log("releasing pid %d", pid)
         own_dump = tracebacks.without_probe(await held.release())
         dump = _add_threads(own_dump, threads, crashed_tid)
         tracebacks.read_dump(dump, crash)
@@ -219,7 +216,7 @@ class Job:
                 return
             if held.process.membership:
                 await self.snapshot_failure()
-            self.expect_failure()  # the unwinding keeps us waiting anyway
+            self.warm_up.expect_failure(self.rank_map().mains)  # the unwinding keeps us waiting
             try:
                 await held.read_native()
             except stacks.StackError as error:

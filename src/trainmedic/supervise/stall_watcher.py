@@ -68,14 +68,13 @@ class StallWatcher:
         self._resumption: _Resumption | None = None
         self._known_skippers: set[int] = set()
         self._pending_partial_stop: StallDecision | None = None  # from a leader
-        self._early = early_sampling.EarlySampling(self.tracker)
-        self._has_just_moved = False  # at the last tick
+        self._early = early_sampling.EarlySampling(self.tracker, job.probes.progress)
         self._begin_stall()
 
     async def run(self, leader_judges_stalls: Callable[[], bool]) -> None:
         """Watch the job until this is cancelled, or a hung job has ignored a signal."""
         while True:
-            await self._job.probes.sleep(self._tick_s())
+            await self._wait_for_tick(is_led=leader_judges_stalls())
             if decision := self._pending_partial_stop:
                 self._pending_partial_stop = None
                 await self._end_ranks(decision)
@@ -87,17 +86,17 @@ class StallWatcher:
                 self._evidence.interruption = Interruption(interruption.time, interruption.signal)
             ended_stall_s = await self.tracker.tick()
             if any(map(warm_up.has_failed, self.tracker.case.rank_map.mains)):
-                self._job.expect_failure()
+                self._job.warm_up.expect_failure(self.tracker.case.rank_map.mains)
             await self.coverage.check(self.tracker.case.rank_map)
             await self._entry_check.check(self.tracker.case.rank_map)
             self._warn_of_skips()
             self._announce_recovery()
-            has_just_paused, self._has_just_moved = self._has_just_moved, ended_stall_s is not None
             if ended_stall_s is not None:
                 self._on_progress(ended_stall_s)
-                continue
-            if has_just_paused and not leader_judges_stalls() and self._early.take_turn():
+            if not leader_judges_stalls() and self._may_sample_early() and self._early.take_turn():
                 await self._prepare_early_sample()
+            elif ended_stall_s is not None:
+                continue
             self._job.probes.ask_for_progress()
             if self._has_a_rank_just_raised():
                 await self._job.snapshot_failure()
@@ -105,11 +104,24 @@ class StallWatcher:
             if is_due and not leader_judges_stalls():
                 await self._judge_stall()
 
+    async def _wait_for_tick(self, is_led: bool) -> None:
+        """Sleep until the next tick, or until a silence of the ranks is due to be sampled early."""
+        probes, tick_at = self._job.probes, time.monotonic() + self._tick_s()
+        while not is_led and self._may_sample_early() and (due_at := self._early.due_at) < tick_at:
+            await probes.sleep(due_at - time.monotonic())  # it reads any report, which defers that
+            if self._early.due_at <= time.monotonic():
+                return
+        await probes.sleep(tick_at - time.monotonic())
+
     def _tick_s(self) -> float:
         """Return the time to the next tick, which the second of two early snapshots shortens."""
         due_in_s = self.stall.next_sample_in_s
         is_early = time.monotonic() < self._evaluator.early_until
         return due_in_s if is_early and 0 < due_in_s < TICK_S else TICK_S
+
+    def _may_sample_early(self) -> bool:
+        """Return whether the first snapshot is yet to come. The second is never brought forward."""
+        return not (self.stall.snapshots or self.is_snapshot_due)
 
     async def _prepare_early_sample(self) -> None:
         """Take in the ranks' last progress, which would outdate a snapshot, and make one due."""
@@ -119,6 +131,7 @@ class StallWatcher:
         )
         if (ended_stall_s := await self.tracker.tick()) is not None:
             self._on_progress(ended_stall_s)
+        self._early.note_sample()
         self._evaluator.early_until = time.monotonic() + early_sampling.HEAD_START_S
         self.stall.sample_again_in(0.0)
 
@@ -197,6 +210,8 @@ class StallWatcher:
             clock.restart()
         elif decision:
             self.carry_out(decision)
+        elif hang.finding.cause == "collective-mismatch":
+            self._job.warm_up.expect_stop()
 
     async def _sample_stall(self) -> Snapshot:
         return await self._job.snapshot(self.stall.worth_reading())

@@ -55,11 +55,13 @@ class AttemptCleanup(Struct):
         job = self.job
         if job.crashes.in_progress:
             await asyncio.wait(job.crashes.in_progress)
+        job.warm_up.cancel()
         await job.catch_up()
-        await self.environment_check.finish()
+        await self.environment_check.take_last_look()
         for process in stuck:
             await add_native_stack(job, process)
         outcome = await self._end_processes()
+        await self.environment_check.finish()
         await job.rescues.finish()
         job.close_links()
         await self.finish_output()
@@ -155,6 +157,8 @@ async def stop(job: Job, signalled: int | None) -> StopOutcome:
 
     `signalled` is a signal that its processes have had from outside, and may be acting on.
     """
+    if await _has_ended(job) and await _has_ended(job):  # one scan can miss a process
+        return StopOutcome(0, [])
     processes = SupervisedProcesses(job)
     terminator = termination.Terminator(
         processes,
@@ -195,6 +199,12 @@ async def stop(job: Job, signalled: int | None) -> StopOutcome:
     return StopOutcome(len(stopped), [entry.stat for entry in job.tree.attached.values()])
 
 
+async def _has_ended(job: Job) -> bool:
+    if not job.tree.live:
+        await job.catch_up()
+    return not job.tree.live
+
+
 async def end_ranks(job: Job, ranks: Collection[Process]) -> None:
     """End these ranks and their helpers, and nothing else."""
     rank_map = job.rank_map()
@@ -205,6 +215,8 @@ async def end_ranks(job: Job, ranks: Collection[Process]) -> None:
     await processes.spare_detached(settle_s=0)  # what was spared earlier may be a rank by now
     await job.rescues.ask([rank.pid for rank in ranks], lambda: job.is_out_of_time)
     await terminator.ask_to_end(processes.stats(ranks))
+    dying = [rank for rank in processes.stats(ranks) if rank.is_dying_of_sigterm]
+    await termination.wait_for_end(processes, dying, termination.SHORT_GRACE_S)
     await processes.spare_detached()
     for rank in ranks:
         processes.send(processes.stats([rank, *rank_map.helpers(rank)]), signal.SIGKILL)
@@ -252,6 +264,9 @@ class SupervisedProcesses(termination.ProcessSet):
     def alive(self, processes: Iterable[Stat]) -> list[Stat]:
         self._tree.scan()
         return self.stats(self.records(processes))
+
+    async def pause(self, seconds: float) -> None:
+        await self._tree.wait_for_an_end(seconds)
 
     def send(self, processes: Iterable[Stat], number: int) -> None:
         for process in self.records(processes):

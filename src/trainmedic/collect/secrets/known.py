@@ -19,6 +19,7 @@ LINES_PER_HINT = 40
 LINE_BYTES = 1000
 SCRIPT_CHARS = 2**16
 SHORTEST_PIECE = 4  # of a secret that was cut short
+CACHED_TEXTS, CACHED_CHARS = 2048, 500
 NOTIFY_NAMES = ("TRAINMEDIC_NOTIFY", "--notify")
 
 # Each begins with a literal, which `re` finds many times faster than any of several.
@@ -33,6 +34,9 @@ _HINTS = [
 _WORD = re.compile(r"[A-Za-z][a-z]{0,15}|[A-Z]{1,15}|\d{1,9}|.{1,5}")
 _QUOTED = re.compile(r"""(["'])(?P<inside>.{3,})\1""", re.DOTALL)
 _CUT = re.compile(r"\A| ?\.\.\. ?|\Z")
+# A verdict masks the same paths and lines several times. These two depend on no known secret.
+_mask_line = functools.lru_cache(CACHED_TEXTS)(patterns.mask)
+_mask_name = functools.lru_cache(CACHED_TEXTS)(patterns.mask_certain)
 
 
 class Secrets:
@@ -60,7 +64,8 @@ class Secrets:
         distinctive, words = self._by_kind()
         for spelling in distinctive:
             text = text.replace(spelling, MASK)
-        text = patterns.mask(_without_pieces(text, distinctive))
+        text = _without_pieces(text, distinctive)
+        text = _mask_line(text) if len(text) <= CACHED_CHARS else patterns.mask(text)
         # Words come last, as a password may be `password`, which is also the label of another.
         for word in words:
             if word in text:
@@ -71,7 +76,7 @@ class Secrets:
         """Return a file's, function's or host's name without what can only be a secret."""
         for spelling in self._by_kind()[0]:
             name = name.replace(spelling, MASK)
-        return patterns.mask_certain(name)
+        return _mask_name(name) if len(name) <= CACHED_CHARS else patterns.mask_certain(name)
 
     def scrub_arguments(self, arguments: Sequence[str]) -> list[str]:
         """Return the arguments without secrets. Unlike in a text, each value's end is known."""
