@@ -1,8 +1,11 @@
 #!/usr/bin/env python3
 """Times `trainmedic explain` on large logs against `grep -cE`, and checks its memory and its growth.
 
-Times are CPU seconds, the least of several runs, with the log in the page cache. Each log holds one true cause,
-which has to be found. It exits with 1 if a figure is over its limit. Linux only.
+Each time is the least of several runs, with the log in the page cache. grep uses one core and explain two, so both the
+wall time and the CPU time are given; the first needs idle cores. Each log holds one true cause, which has to be found.
+It exits with 1 if the CPU time, its growth or the memory is over its limit. Linux only.
+
+With --profile it shows where the CPU time goes instead.
 """
 
 import argparse
@@ -12,12 +15,15 @@ import random
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
+from typing import NamedTuple
 
 MOST_TIMES_GREP, MOST_MEGABYTES = 5.0, 200
 MOST_GROWTH = 1.25  # of the time per byte, from a quarter of the size to the whole
 GREP = ["grep", "-cE", "Traceback|Error|out of memory|Killed|Segmentation fault"]
 EXPLAIN = [sys.executable, "-m", "trainmedic", "explain", "--json"]
+STAGES = Path(__file__).with_name("jobs") / "explain_stages.py"
 
 CAUSE = "[rank5]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 5 has a total capacity"
 VICTIM = """\
@@ -64,45 +70,76 @@ def write(path, shape, megabytes):
                 file.write(CAUSE.encode() + b"\n")
 
 
+class Cost(NamedTuple):
+    wall_s: float
+    cpu_s: float
+    megabytes: float
+    output: bytes
+
+
 def measure(command):
-    """CPU seconds, peak megabytes and the output."""
+    began = time.monotonic()
     # grep stops at the first match if its output goes to /dev/null, and is fastest in the C locale.
     with subprocess.Popen(command, stdout=subprocess.PIPE, env={**os.environ, "LC_ALL": "C"}) as process:
         output = process.stdout.read()
         _, _, usage = os.wait4(process.pid, 0)
         process.returncode = 0
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000, output
+    return Cost(time.monotonic() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000, output)
+
+
+def least(runs, *commands):
+    """The least cost of each command, with the commands taking turns."""
+    turns = [list(map(measure, commands)) for _ in range(runs)]
+    return [Cost(*map(min, zip(*costs, strict=True))) for costs in zip(*turns, strict=True)]
+
+
+def compare(path, shape, options):
+    """Print a log's row, and return whether a figure is over its limit."""
+    write(path, shape, options.megabytes / 4)
+    (quarter,) = least(options.runs, [*EXPLAIN, path])
+    write(path, shape, options.megabytes)
+    grep, explain = least(options.runs, [*GREP, path], [*EXPLAIN, path])
+    report = json.loads(explain.output)
+    ranks = [culprit["rank"] for culprit in report["culprits"]]
+    ratio, growth = explain.cpu_s / grep.cpu_s, explain.cpu_s / (4 * quarter.cpu_s)
+    wall = f"{grep.wall_s:8.2f}{explain.wall_s:8.2f}{explain.wall_s / grep.wall_s:7.1f}"
+    cpu = f"{grep.cpu_s:10.2f}{explain.cpu_s:8.2f}{ratio:7.1f}"
+    verdict = f"{report['cause']} on ranks {ranks}"
+    print(f"{shape:18}{wall}{cpu}{explain.megabytes:6.0f}{growth:8.2f}  {verdict}", flush=True)
+    is_over = ratio > MOST_TIMES_GREP or explain.megabytes > MOST_MEGABYTES or growth > MOST_GROWTH
+    return is_over or (report["cause"], ranks) != ("gpu-oom", [5])
+
+
+def profile(path, shape, options):
+    """Print the CPU time of each stage, as explain_stages.py takes it."""
+    write(path, shape, options.megabytes)
+    (grep,) = least(options.runs, [*GREP, path])
+    runs = [json.loads(measure([sys.executable, STAGES, path]).output) for _ in range(options.runs)]
+    stages = ", ".join(f"{stage} {min(run[stage] for run in runs):.2f}" for stage in runs[0])
+    print(f"{shape}: grep {grep.cpu_s:.2f} s; {stages}", flush=True)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--megabytes", type=int, default=1000)
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--log", action="append", choices=SHAPES, help="by default all")
+    parser.add_argument("--profile", action="store_true")
     options = parser.parse_args()
-    print(f"{'log':18}{'grep s':>8}{'explain s':>11}{'ratio':>7}{'MB':>6}{'growth':>8}  verdict")
-    is_over = False
     with tempfile.TemporaryDirectory() as folder:
         # An installed copy has its bytecode, which a checkout may be set not to write.
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         os.environ["PYTHONPYCACHEPREFIX"] = str(Path(folder, "bytecode"))
         path = Path(folder, "job.log")
         path.write_text(CAUSE)
-        start_s = min(measure([*EXPLAIN, path])[0] for _ in range(options.runs + 1))
-        print(f"{'one line':18}{'':8}{start_s:11.2f}")
-        for shape in SHAPES:
-            write(path, shape, options.megabytes / 4)
-            quarter_s = min(measure([*EXPLAIN, path])[0] for _ in range(options.runs))
-            write(path, shape, options.megabytes)
-            pairs = [(measure([*GREP, path])[0], measure([*EXPLAIN, path])) for _ in range(options.runs)]
-            grep_s, (explain_s, megabytes, output) = map(min, zip(*pairs, strict=True))
-            report = json.loads(output)
-            ranks = [culprit["rank"] for culprit in report["culprits"]]
-            ratio, growth = explain_s / grep_s, explain_s / (4 * quarter_s)
-            figures = f"{grep_s:8.2f}{explain_s:11.2f}{ratio:7.1f}{megabytes:6.0f}{growth:8.2f}"
-            print(f"{shape:18}{figures}  {report['cause']} on ranks {ranks}", flush=True)
-            is_over |= ratio > MOST_TIMES_GREP or megabytes > MOST_MEGABYTES or growth > MOST_GROWTH
-            is_over |= (report["cause"], ranks) != ("gpu-oom", [5])
-    return is_over
+        (start,) = least(options.runs + 1, [*EXPLAIN, path])
+        if not options.profile:
+            print(f"{'':18}{'wall time':^23}{'CPU time':^27}")
+            print(f"{'log':18}{'grep':>8} explain  ratio{'grep':>10} explain  ratio{'MB':>6}{'growth':>8}  verdict")
+            print(f"{'one line':26}{start.wall_s:8.2f}{start.cpu_s:25.2f}")
+        show = profile if options.profile else compare
+        are_over = [show(path, shape, options) for shape in options.log or SHAPES]
+    return any(are_over)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import struct
 import subprocess
 import sys
 import termios
+import threading
 
 import pytest
 from harness import TRAINMEDIC, torchrun
@@ -481,3 +482,16 @@ def test_a_keyword_is_found_during_a_flood_of_it_and_after():
         {},
         {b"flood": 5},
     ]
+
+
+def test_a_long_log_is_skimmed_alike_where_no_thread_can_start(monkeypatch):
+    blocks = [b"calm\n" * 2**14 + b"needle %d\n" % number * (number % 3) for number in range(12)]
+    expected = skim.skim(blocks, lambda: ("needle",), 2**17)
+
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+
+    assert skim.skim(blocks, lambda: ("needle",), 2**17) == expected
+    assert any(b"needle 10" in excerpt.data for excerpt in expected)

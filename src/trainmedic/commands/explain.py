@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -43,9 +44,12 @@ def add_arguments(parser: Parser) -> None:
 
 
 def execute(parsed: argparse.Namespace) -> int:
+    gc.disable()  # modules never become garbage
     from trainmedic import api
     from trainmedic.report import terminal
 
+    gc.freeze()
+    gc.enable()
     paths = parsed.paths or [_latest_run(parsed)]
     with _progress_bar() as advance:
         verdict = api.explain(*paths, signatures=parsed.signatures, on_progress=advance)

@@ -8,13 +8,16 @@ began. The job lived through any earlier series.
 import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 
 CONTEXT_BYTES = 8 * 2**10  # on each side of a keyword
 _PARTIAL_LINE_BYTES = 2**10
 _FLOOD_BLOCKS = 16  # a keyword floods a log if it is in this many blocks in a row
 _MAX_FLOODS = 4  # each one compiles the search again
+_PIECES_AHEAD = 3
+_HEAP_BYTES = 16 * 2**20
 
 _Hits = dict[bytes, int]  # where each keyword first ends in a block
 
@@ -122,8 +125,7 @@ def _scan(blocks: Iterator[bytes], finder: KeywordFinder) -> tuple[set[Excerpt],
     latest: dict[bytes, Excerpt] = {}
     previous_hits: _Hits = {}
     last_pieces: deque[Excerpt] = deque(maxlen=2)
-    for piece, is_last in _overlap(blocks):
-        hits = finder.find(piece.data)
+    for piece, is_last, hits in _search_ahead(_overlap(blocks), finder):
         if not is_last:  # the next piece has a keyword near the end too, with what follows it
             limit = len(piece.data) - CONTEXT_BYTES
             hits = {keyword: end for keyword, end in hits.items() if end <= limit}
@@ -135,6 +137,29 @@ def _scan(blocks: Iterator[bytes], finder: KeywordFinder) -> tuple[set[Excerpt],
         previous_hits = hits
         last_pieces.append(piece)
     return {*onsets.values(), *latest.values()}, _merge(last_pieces)[0]
+
+
+def _search_ahead(
+    pieces: Iterator[tuple[Excerpt, bool]], finder: KeywordFinder
+) -> Iterator[tuple[Excerpt, bool, _Hits]]:
+    """Add the hits to each piece. A thread searches while the next pieces are read and counted."""
+    # Once glibc has freed this much at once, it stops returning each block's pages to the kernel.
+    bytes(_HEAP_BYTES)
+    with ThreadPoolExecutor(1) as searcher:
+
+        def start(data: bytes) -> Callable[[], _Hits]:
+            try:
+                return searcher.submit(finder.find, data).result
+            except RuntimeError:  # no thread is to be had, as when Python is shutting down
+                searcher.shutdown()
+                return functools.partial(finder.find, data)
+
+        searches = ((piece, is_last, start(piece.data)) for piece, is_last in pieces)
+        ahead = deque(islice(searches, _PIECES_AHEAD))
+        while ahead:
+            ahead.extend(islice(searches, 1))
+            piece, is_last, get_hits = ahead.popleft()
+            yield piece, is_last, get_hits()
 
 
 def _contexts(piece: Excerpt, hits: _Hits) -> Iterator[tuple[bytes, Excerpt]]:
