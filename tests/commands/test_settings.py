@@ -135,9 +135,11 @@ def test_a_broken_pyproject_without_our_table_stops_nothing(place, capfd, conten
 @pytest.mark.parametrize(
     ("lines", "words"),
     [
-        ("stall_timeout = 5", "stall_timeout: there is no such setting; did you mean stall-timeout?"),
+        ("stall_timeout = 5", "there is no setting `stall_timeout`; did you mean stall-timeout?"),
         ("TRAINMEDIC_RESTARTS = 5", "did you mean restarts?"),
-        ("zzz = 5", "zzz: there is no such setting; the keys are dir, "),
+        ("zzz = 5", "there is no setting `zzz`; the keys are dir, "),
+        ('secret = "x"', "there is no setting `secret`; did you mean secret-file?"),
+        ('token = "x"', "there is no setting `token`; the keys are dir, "),
         ('stall-timeout = "soon"', "stall-timeout: 'soon' is not a duration"),
         ("stall-timeout = 10m", "stall-timeout: this is not valid TOML"),
         ("stall-timeout = 00:10:00", "stall-timeout: it takes a number or text in quotes"),
@@ -158,6 +160,37 @@ def test_a_mistake_names_the_file_and_the_key(place, name, lines, words):
     line = place.refusal()
 
     assert str(getattr(place, name)) in line and words in line
+
+
+@pytest.mark.parametrize(
+    ("lines", "is_needed"),
+    [
+        ("stall_timeout = 5", False),
+        ("zzz = 5", False),
+        ("stall-timeout = 10m", False),
+        ('signature = "ours.toml"', True),
+        ('stall-timeout = 10m\nsignatures = "ours.toml"', True),
+    ],
+)
+@pytest.mark.parametrize("name", ["project", "user"])
+def test_a_mistake_stops_explain_only_if_it_may_need_that_setting(place, capfd, tmp_path, name, lines, is_needed):
+    place.write(**{name: f"{TABLE}{lines}\n"})
+    (tmp_path / "job.log").write_text("RuntimeError: CUDA out of memory. Tried to allocate 2.00 GiB\n")
+
+    status = commands.main(["explain", "--json", str(tmp_path / "job.log")])
+
+    output = capfd.readouterr()
+    assert (status, "gpu-oom" in output.out) == ((2, False) if is_needed else (0, True))
+    assert str(getattr(place, name)) in output.err
+
+
+def test_off_takes_back_the_urls_to_notify(place):
+    place.write(site='notify = ["ntfy://team"]')
+
+    assert place.options("--notify", "off").notify == ()
+    assert place.options("--notify=ntfy://a", "--notify=off", "--notify=ntfy://b").notify == ("ntfy://b",)
+    place.write(user='notify = "off"')
+    assert place.options().notify == ()
 
 
 def test_utf_16_is_refused_by_name(place):

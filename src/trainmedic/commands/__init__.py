@@ -64,6 +64,7 @@ def make_parser(names: Sequence[str] = _COMMANDS) -> Parser:
             execute=command.execute,
             parser=command_parser,
             has_settings=name not in _WITHOUT_SETTINGS,
+            uses_all_settings=name in ("run", "settings"),
         )
     parser.commands = commands.choices
     return parser
@@ -86,11 +87,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if parsed.debug or parsed.parser.read_variable("debug", switch):
             _start_debug_log(parsed.parser.prog)
         if parsed.has_settings:
-            parsed.settings = Settings(parsed.parser)
+            parsed.settings = Settings(parsed.parser, parsed.uses_all_settings)
             parsed.settings.export_variables()
         return int(parsed.execute(parsed))
     except Error as error:
-        output.note(_printable(str(error)))
+        output.note(output.printable(str(error)))
         return error.status
     except KeyboardInterrupt:
         return INTERRUPTED
@@ -100,13 +101,5 @@ def _start_debug_log(command: str) -> None:
     from trainmedic import debug
 
     if sys.stderr:  # if it is closed, descriptor 2 may come to be any file
-        debug.enable(_printable)
+        debug.enable(output.printable)
         debug.log("%s, release %s on Python %s", command, trainmedic.__version__, sys.version)
-
-
-def _printable(text: str) -> str:
-    """Return the text without secrets, and without anything that a terminal would act on."""
-    from trainmedic.collect import secrets
-    from trainmedic.report.terminal import plain
-
-    return plain(secrets.scrub(text))

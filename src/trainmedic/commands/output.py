@@ -24,6 +24,14 @@ def note(text: str, *lines: str) -> None:
         write_if_possible(2, "trainmedic: " + "\n  ".join(map(plain, (text, *lines))) + "\n")
 
 
+def printable(text: str) -> str:
+    """Return the text without secrets, and without anything that a terminal would act on."""
+    from trainmedic.collect import secrets
+    from trainmedic.report.terminal import plain
+
+    return plain(secrets.scrub(text))
+
+
 def _write(fd: int, text: str | bytes) -> None:
     with open(fd, "wb", closefd=False) as stream:
         stream.write(text.encode(errors="replace") if isinstance(text, str) else text)

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,7 @@ def execute(parsed: argparse.Namespace) -> int:
                 "--nodes needs --dir, naming a folder that all nodes share, or a secret and --meet"
             )
         chosen["folder"] = new_folder(place.name if place and not is_unnamed else None)
-    urls = tuple(chosen.pop("notify", ()))
+    urls = _after_last_off(chosen.pop("notify", ()))
     status = watch(
         Options(tuple(command), notify=urls, placement=place or placement.ALONE, **chosen)
     )
@@ -90,6 +91,14 @@ def _chosen_options(parsed: argparse.Namespace) -> dict[str, Any]:
         if value is not None:
             chosen[option.field] = value
     return chosen
+
+
+def _after_last_off(urls: Sequence[str]) -> tuple[str, ...]:
+    """Return the URLs to notify. `off` takes back all before it."""
+    kept: list[str] = []
+    for url in urls:
+        kept = [] if url.strip() == "off" else [*kept, url]
+    return tuple(kept)
 
 
 def _die_of(number: int) -> int:

@@ -187,7 +187,7 @@ OPTIONS = (
         "URL",
         lambda url: [url],
         field="notify",
-        help="send warnings and verdicts to this Apprise URL; repeatable",
+        help="send warnings and verdicts to this Apprise URL, or `off`; repeatable",
         is_secret=True,
         separator=" ",
     ),

@@ -20,6 +20,14 @@ MAX_BYTES = 2**20
 # A header or a dotted key that surely begins our table, and those within which it may stand.
 _OUR_TABLE = r"""(?m)^[ \t\[]*["']?tool["']?[ \t]*\.[ \t]*["']?trainmedic(?![\w-])"""
 _TOOL_TABLE = r"""(?m)^[ \t\[]*["']?tool["']?[ \t]*[\]=]"""
+_KEY = r"""(?<![\w-])([\w-]{1,40})["']?[ \t]*[=:]"""
+
+
+class Damage(NamedTuple):
+    """Why a file cannot be parsed, and the words in it that look like keys."""
+
+    problem: str
+    keys: frozenset[str]
 
 
 class SettingsFile(NamedTuple):
@@ -28,6 +36,7 @@ class SettingsFile(NamedTuple):
     path: Path
     values: dict[str, Any]
     other_writers: str | None  # who else can change it, in words; None if only we and root can
+    damage: Damage | None = None  # then it has no values
 
 
 def read_all() -> list[SettingsFile]:
@@ -81,10 +90,8 @@ def _read_project_file(path: Path) -> SettingsFile | None:
         return None
     try:
         table = _table_in(_parse(path, text, status))
-    except Error:
-        if is_ours:
-            raise
-        return None
+    except Error as error:
+        return _make_damaged_file(path, text, error) if is_ours else None
     return None if table is None else _make_file(path, table, status)
 
 
@@ -97,7 +104,10 @@ def _read_own_file(path: Path) -> SettingsFile | None:
     except OSError as error:
         output.note(f"ignoring the settings in {path}, which cannot be read ({error.strerror})")
         return None
-    document = _parse(path, text, status)
+    try:
+        document = _parse(path, text, status)
+    except Error as error:
+        return _make_damaged_file(path, text, error)
     table = _table_in(document)
     if table is None:
         return _make_file(path, document, status)
@@ -140,6 +150,11 @@ def _make_file(path: Path, table: object, status: os.stat_result) -> SettingsFil
     if not isinstance(table, dict):
         raise Error(f"{path}: tool.trainmedic is not a table; begin it with [tool.trainmedic]")
     return SettingsFile(path.absolute(), table, _other_writers(path, status))
+
+
+def _make_damaged_file(path: Path, text: str, error: Error) -> SettingsFile:
+    keys = frozenset(re.findall(_KEY, text.replace("\0", "")))
+    return SettingsFile(path.absolute(), {}, None, Damage(str(error), keys))
 
 
 def _has_other_owner(status: os.stat_result) -> bool:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ _VARIABLES = (
     Option("signatures", "FILE", str, field="", help="files of signatures", separator=os.pathsep),
 )
 KEYS = {option.name: option for option in (*OPTIONS, *_VARIABLES)}
+_KEYS_OF_ALL_COMMANDS = frozenset(("dir", "share-group", "history", "signatures"))
 _PATH_METAVARS = ("DIR", "FILE", "PATH")
 
 
@@ -32,8 +34,11 @@ class Setting(NamedTuple):
 class Settings:
     """The variables and files of settings that apply in the working folder."""
 
-    def __init__(self, parser: Parser) -> None:
-        """Read the files, and raise `Error` for one that is broken or has an unknown key."""
+    def __init__(self, parser: Parser, uses_all: bool) -> None:
+        """Read the files, and raise `Error` for one that is broken or has an unknown key.
+
+        Unless the command `uses_all` keys, a mistake that can concern only `run` is just noted.
+        """
         self._parser = parser
         self._exported: dict[str, Setting | None] = {}
         try:
@@ -41,8 +46,10 @@ class Settings:
         except Error as error:
             raise Error(str(error), parser.error_status) from None
         for file in self.files:
-            if key := next((key for key in file.values if key not in KEYS), None):
-                raise self._mistake(file, key, _describe_unknown_key(key))
+            for problem, keys in _find_mistakes(file):
+                if uses_all or not _KEYS_OF_ALL_COMMANDS.isdisjoint(keys):
+                    raise Error(problem, parser.error_status)
+                output.note(output.printable(f"`trainmedic run` will refuse {problem}"))
 
     def export_variables(self) -> None:
         """Put the settings that have no flag into their variables."""
@@ -70,10 +77,7 @@ class Settings:
             text = _to_text(option, file.values[option.name], file.path.parent)
             return Setting(text, option.read(text) if text else None, str(file.path))
         except argparse.ArgumentTypeError as error:
-            raise self._mistake(file, option.name, str(error)) from None
-
-    def _mistake(self, file: SettingsFile, key: str, problem: str) -> Error:
-        return Error(f"{file.path}: {key}: {problem}", self._parser.error_status)
+            raise Error(f"{file.path}: {option.name}: {error}", self._parser.error_status) from None
 
 
 def _may_set(file: SettingsFile, option: Option) -> bool:
@@ -87,13 +91,24 @@ def _may_set(file: SettingsFile, option: Option) -> bool:
     return False
 
 
-def _describe_unknown_key(key: str) -> str:
+def _find_mistakes(file: SettingsFile) -> Iterator[tuple[str, list[str]]]:
+    """Yield each mistake in a file's syntax or keys, with the settings that it may concern."""
+    if file.damage:
+        yield file.damage.problem, [key for word in file.damage.keys for key in _nearest(word)]
+    for key in file.values:
+        if key not in KEYS:
+            nearest = _nearest(key)
+            advice = f"did you mean {nearest[0]}?" if nearest else f"the keys are {', '.join(KEYS)}"
+            # With a colon after a key such as `secret`, the rest would be masked as its value.
+            yield f"{file.path}: there is no setting `{key}`; {advice}", nearest
+
+
+def _nearest(word: str) -> list[str]:
+    """Return the key that a word may be meant for, if any."""
     import difflib
 
-    spelling = key.lower().removeprefix("trainmedic_").strip("-").replace("_", "-")
-    if nearest := difflib.get_close_matches(spelling, KEYS, n=1):
-        return f"there is no such setting; did you mean {nearest[0]}?"
-    return f"there is no such setting; the keys are {', '.join(KEYS)}"
+    spelling = word.lower().removeprefix("trainmedic_").strip("-").replace("_", "-")
+    return difflib.get_close_matches(spelling, KEYS, n=1)
 
 
 def _to_text(option: Option, value: object, folder: Path) -> str:

@@ -31,11 +31,11 @@ def add_arguments(parser: Parser) -> None:
 
 def execute(parsed: argparse.Namespace) -> int:
     found = {
-        key: {"value": _shown_value(option, setting), "origin": _printable(setting.origin)}
+        key: {"value": _shown_value(option, setting), "origin": output.printable(setting.origin)}
         for key, option in KEYS.items()
         if (setting := parsed.settings.find(option))
     }
-    files = [_printable(str(file.path)) for file in parsed.settings.files]
+    files = [output.printable(str(file.path)) for file in parsed.settings.files]
     if parsed.json:
         document = msgspec.json.encode({"settings": found, "files": files})
         output.write(msgspec.json.format(document) + b"\n")
@@ -45,23 +45,17 @@ def execute(parsed: argparse.Namespace) -> int:
 
 
 def _shown_value(option: Option, setting: Setting) -> str:
-    if option.is_secret and (setting.text or setting.origin.startswith("TRAINMEDIC_")):
+    is_set = setting.text or setting.origin.startswith("TRAINMEDIC_")
+    if option.is_secret and is_set and setting.text != "off":
         return HIDDEN
-    return _printable(setting.text)
-
-
-def _printable(text: str) -> str:
-    from trainmedic.collect import secrets
-    from trainmedic.report.terminal import plain
-
-    return plain(secrets.scrub(text))
+    return output.printable(setting.text)
 
 
 def _render(found: dict[str, dict[str, str]], files: list[str]) -> str:
     if not found:
         read = f"Files read: {', '.join(files)}" if files else "No file of settings was read"
         where = f"[tool.trainmedic] of pyproject.toml, or in {setting_files.user_file()}"
-        return f"Every option has its default. {read}.\nSettings go in {_printable(where)}.\n"
+        return f"Every option has its default. {read}.\nSettings go in {output.printable(where)}.\n"
     rows = [("setting", "value", "from")]
     rows += [(key, row["value"] or "(default)", row["origin"]) for key, row in found.items()]
     key_width, value_width = (max(len(row[column]) for row in rows) for column in (0, 1))
