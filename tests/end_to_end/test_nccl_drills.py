@@ -19,7 +19,7 @@ OLD, NEW = BUILDS
 VARIANTS = {
     "spin": {"STANDIN_SPIN": "1"},
     "remote": {"STANDIN_REMOTE": "1"},
-    "eager": {"STANDIN_EAGER_BYTES": "4096"},
+    "unbuffered": {"STANDIN_EAGER_BYTES": "0"},
 }
 
 # CI runs each drill on both builds, but for these, whose recorder entries say the same on both.
@@ -34,8 +34,8 @@ VARIANTS_IN_CI = [
     (OLD, "spin", "slow_rank"),
     (NEW, "remote", "segfault"),
     (OLD, "remote", "early_exit"),
-    (OLD, "eager", "recv_cycle"),
-    (NEW, "eager", "batched_ring"),
+    (OLD, "unbuffered", "recv_cycle"),
+    (NEW, "unbuffered", "batched_ring"),
 ]
 
 

@@ -102,7 +102,7 @@ def test_a_healthy_job_is_left_alone(nccl_lab, name):
 
 @pytest.mark.not_in_ci
 def test_sends_that_end_in_nccls_buffers_are_no_deadlock(nccl_lab):
-    start(nccl_lab, "eager_sends", env={"STANDIN_EAGER_BYTES": "4096"}).finish().assert_healthy()
+    start(nccl_lab, "eager_sends").finish().assert_healthy()
 
 
 def test_a_recorder_that_is_off_is_warned_of_and_no_rank_is_named(nccl_lab):

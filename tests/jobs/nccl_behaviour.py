@@ -14,6 +14,7 @@ import os
 import signal
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -67,6 +68,18 @@ def copy_on_another_stream(kept):
         kept["stream"].synchronize()
 
 
+def copy_beside(call, kept):
+    """Copies while another thread is held up in `call`."""
+
+    def run():
+        torch.cuda.set_device(kept["value"].device)
+        call()
+
+    threading.Thread(target=run, daemon=True).start()
+    time.sleep(1)
+    copy_on_another_stream(kept)
+
+
 def dead_peer(rank):
     if rank == ODD:
         os.kill(os.getpid(), signal.SIGKILL)
@@ -85,9 +98,13 @@ def trials(kept):
         "a copy from pageable memory": lambda: torch.ones(1).cuda(),
         "abort": lambda: dist.distributed_c10d._abort_process_group(),
     }
+    beside = {name: behind[name] for name in ("a kernel's first launch", "5000 launches")}
+    beside |= {"item()": lambda: kept["value"].item(), "empty_cache()": torch.cuda.empty_cache}
+    behind |= {f"a copy beside {name}": partial(copy_beside, call, kept) for name, call in beside.items()}
     return {
         "all_reduce alone": partial(lone, lambda: dist.all_reduce(ones())),
         "all_reduce of 1 against 128": partial(reduce_sizes, 1, 128),
+        "all_reduce of 7 against 8": partial(reduce_sizes, 7, 8),
         "all_reduce of 9 against 8": partial(reduce_sizes, 9, 8),
         "all_reduce of 128 against 1": partial(reduce_sizes, 128, 1),
         "all_reduce of 1 against 16 MiB": partial(reduce_sizes, 1, 16 * MIB),

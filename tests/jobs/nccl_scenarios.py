@@ -274,7 +274,7 @@ def sends_before_receives(rank):
         token = ones(2**22)
         for call in [dist.recv, dist.send] if rank == CULPRIT and not is_due else [dist.send, dist.recv]:
             call(token, 1 - rank)  # <- sends_before_receives
-        token.item()
+        torch.cuda.synchronize()
 
 
 @scenario()

@@ -53,6 +53,7 @@ class NcclExercises:
         self.round = 0  # the same on all ranks
         self._wait = wait
         self._expected = []
+        torch.cuda._sleep(1)  # a kernel's first launch waits for the whole GPU, which in a pause could be a deadlock
         dist.barrier()  # a group's first operation must be one that all its ranks take part in
 
     def finish(self):
