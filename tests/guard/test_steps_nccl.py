@@ -35,6 +35,14 @@ def test_a_host_that_is_steps_ahead_saves_the_step_that_its_gpu_has_finished(job
     run.assert_exact()
 
 
+@pytest.mark.parametrize("call", ["full queue", pytest.param("first launch", marks=more)])
+def test_a_host_that_is_blocked_inside_cuda_saves_its_shards(job, call):
+    run = job((12, 0, call, "start"), (12, 1, "idle", "start"), steps=15, fsdp=True).finish()
+
+    assert resumed(run.stderr) == [12], guard_lines(run.stderr)
+    run.assert_exact()
+
+
 @more
 def test_faults_of_all_kinds_while_every_host_is_ahead(job):
     drawn = draw(6, 0, ("kill", "segfault", "exception", "sigterm"))

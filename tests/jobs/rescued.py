@@ -41,13 +41,26 @@ def preempt():
     os.kill(int(Path("trainmedic.pid").read_text()), signal.SIGTERM)
 
 
-def abort_nccl():
-    """As the watchdog does once a peer hangs, and then with time for the queued updates to run."""
+def wait_for_idle_peer():
     while not Path("idle").exists():
         time.sleep(0.01)
+
+
+def abort_nccl():
+    """As the watchdog does once a peer hangs, and then with time for the queued updates to run."""
+    wait_for_idle_peer()
     dist.distributed_c10d._abort_process_group()
     torch.cuda.synchronize()
     fail()
+
+
+def behind_a_collective(call):
+    """Blocks inside CUDA, behind a collective that the peer never joins."""
+    wait_for_idle_peer()
+    value = torch.ones(1, device="cuda")
+    dist.all_reduce(value)
+    Path("hung").touch()
+    call(value)
 
 
 STRIKES = {
@@ -58,6 +71,8 @@ STRIKES = {
     "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "hang": lambda: (Path("hung").touch(), rig.forever()),
     "sleep": rig.forever,
+    "full queue": lambda: behind_a_collective(lambda value: [value.fill_(2) for _ in range(5000)]),
+    "first launch": lambda: behind_a_collective(torch.Tensor.floor),
     "idle": lambda: (torch.cuda.synchronize(), Path("idle").touch(), rig.forever()),
     "sigterm": lambda: os.kill(os.getpid(), signal.SIGTERM),
     "ecc": lambda: (ctypes.CDLL(None).standin_launch_faulty_kernel(214), torch.cuda.synchronize()),

@@ -60,6 +60,7 @@ _SERVICE = re.compile(
     r"/(tqdm|wandb|tensorboard|tensorboardX|sentry_sdk|mlflow)/|/rich/live\.py$"
     r"|/torch/(utils/data/_utils/pin_memory|_inductor/)"
     r"|/multiprocessing/(resource_sharer|queues)\.py$"
+    r"|/trainmedic/guard/rescue/(triggers|copying)\.py$"
 )
 # These libraries start threads for their own work only, and run neither Python nor
 # torch.distributed in them.

@@ -10,23 +10,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import mmap
-import time
 from typing import Any, Callable, Iterator
 
 import torch
 import torch.distributed as dist
 
 from . import Refusal
+from .copying import Blocked, ProcessCopier, StreamCopier
 from .encoding import memory_of
 from .journal import STAMPS, WORD, Journal
 
 CHUNK_BYTES = 2**24
-POOL_STREAMS = 32  # torch hands out these in turn, to the job too
-FREE_STREAM_S = 0.25
 
 # CUDA may write to pinned memory for as long as a stream is blocked, and unpinning waits for that.
 _pinned_for_ever: list[Any] = []
-_staging: list[Any] = []
 
 Sender = Callable[[int], None]  # is given a stamp
 
@@ -52,8 +49,10 @@ class CpuDevice:
         """Return whether the calls that are made now go into a graph, and do not run."""
         return False
 
-    def prepare_reading(self) -> None:
-        """Get ready for `read` on this thread."""
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Allow `read` within the block, on this thread."""
+        yield
 
     def read(self, flat: Any) -> Iterator[Any]:
         """Yield a tensor of bytes in chunks on the host. Each is valid until the next."""
@@ -68,13 +67,10 @@ class GpuDevice(CpuDevice):
     def __init__(self, journal: Journal, device: Any) -> None:
         self._device = device
         self._host = _pin(journal.memory, journal.layout.marks_at, device)
-        if not _staging:
-            _staging.extend(
-                _pin(mmap.mmap(-1, CHUNK_BYTES + 1), CHUNK_BYTES + 1, device).split(CHUNK_BYTES)
-            )
+        self._stream_copier = _stream_copier(device)
+        self._process_copier: ProcessCopier | None = None
         stamps = torch.arange(STAMPS + 1, dtype=torch.int32, device="cpu").to(device)
         self._stamps = stamps.view(torch.uint8).split(WORD.size)
-        self._stream = torch.cuda.Stream(device)
         self._gathered: dict[int, Any] = {}  # by size
 
     def make_sender(self, tensors: list[Any], span: slice) -> Sender:
@@ -94,36 +90,35 @@ class GpuDevice(CpuDevice):
     def is_capturing(self) -> bool:
         return bool(torch.cuda.is_current_stream_capturing())
 
-    def prepare_reading(self) -> None:
-        """Find a stream that is not queued behind a stuck collective."""
-        torch.cuda.set_device(self._device)  # or this thread would make a context on GPU 0
-        for _ in range(POOL_STREAMS):
-            if self._stream.query() and self._is_stream_free():
-                return
-            self._stream = torch.cuda.Stream(self._device)
-        raise Refusal("every stream of its GPU was blocked")
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        try:
+            self._stream_copier.find_free_stream()
+        except Blocked:
+            self._process_copier = ProcessCopier(self._device)
+        try:
+            yield
+        finally:
+            if self._process_copier:
+                self._process_copier.close()
+                self._process_copier = None
 
     def read(self, flat: Any) -> Iterator[Any]:
-        if not flat.is_cuda:
-            yield from super().read(flat)
-            return
-        for chunk in flat.split(CHUNK_BYTES):
-            target = _staging[0][: len(chunk)]
-            with torch.cuda.stream(self._stream):
-                target.copy_(chunk, True)
-            self._stream.synchronize()
-            yield target
+        chunks = super().read(flat)
+        return map(self._copy, chunks) if flat.is_cuda else chunks
 
-    def _is_stream_free(self) -> bool:
-        """Try a copy. An idle stream may share a hardware queue with one that is blocked."""
-        with torch.cuda.stream(self._stream):
-            _staging[1].copy_(self._stamps[0][:1], True)
-        deadline = time.monotonic() + FREE_STREAM_S
-        while not self._stream.query():
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.001)
-        return True
+    def _copy(self, chunk: Any) -> Any:
+        if self._process_copier is None:
+            with contextlib.suppress(Blocked):  # the job's thread may have got stuck meanwhile
+                return self._stream_copier.copy(chunk)
+            self._process_copier = ProcessCopier(self._device)
+        return self._process_copier.copy(chunk)
+
+
+@functools.lru_cache(maxsize=None)
+def _stream_copier(device: Any) -> StreamCopier:
+    size = CHUNK_BYTES + 1
+    return StreamCopier(device, _pin(mmap.mmap(-1, size), size, device))
 
 
 def _pin(memory: mmap.mmap, size: int, device: Any) -> Any:

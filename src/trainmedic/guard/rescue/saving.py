@@ -114,8 +114,8 @@ class Saver:
         tracker = self._tracker
         folder.write(self.generation / folder.marks_name(self._rank), tracker.journal.pack())
         self._check(position)
-        tracker.device.prepare_reading()
-        checksum = self._write_weights(position)
+        with tracker.device.reading():
+            checksum = self._write_weights(position)
         step = None if tracker.is_in_update(position) else tracker.boundary_at(position).step
         late = tracker.changes_weights_late
         return self._offer(
