@@ -1,4 +1,7 @@
-"""The evidence of real NCCL jobs on both backends, judged again. recorded/record.py made it, on the stand-in."""
+"""The evidence of real NCCL jobs on both backends, judged again. recorded/record.py made it.
+
+`gpu` is from real NCCL on an H100, and the others are from the stand-in.
+"""
 
 from pathlib import Path
 
@@ -17,9 +20,10 @@ VERDICTS = {
     "evaluating_until_the_watchdog": ("rank-stuck", "likely"),
     "sticky_error": ("cuda-device-assert", "proven"),
 }
+ONLY_ON_GPU = ("gather_of_another_size", "mismatch_behind_a_first_launch", "mismatch_behind_a_full_queue")
 
 
-@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("build", [*BUILDS, "gpu"])
 @pytest.mark.parametrize("name", VERDICTS)
 def test_a_recorded_run_names_its_cause_rank_and_line(name, build):
     report = api.explain(RUNS / name / build)
@@ -27,3 +31,22 @@ def test_a_recorded_run_names_its_cause_rank_and_line(name, build):
     assert (report.cause, report.certainty) == VERDICTS[name]
     assert [culprit.rank for culprit in report.culprits] == [1]
     assert report.locations[0].source.endswith(f"# <- {name}")
+
+
+@pytest.mark.parametrize("name", ONLY_ON_GPU)
+def test_a_mismatch_that_nccl_leaves_undefined_is_proven(name):
+    report = api.explain(RUNS / name / "gpu")
+
+    assert (report.cause, report.certainty) == ("collective-mismatch", "proven")
+    assert [culprit.rank for culprit in report.culprits] == [1]
+    assert report.locations[0].source.endswith(f"# <- {name}")
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("stopped_early_and_exit", "rank-exited-early"), ("extra_call", "collective-mismatch")]
+)
+def test_a_peer_that_left_is_seen_behind_collectives_that_were_never_marked_as_finished(name, cause):
+    report = api.explain(RUNS / name / "gpu")
+
+    assert (report.cause, report.certainty) == (cause, "proven")
+    assert [culprit.rank for culprit in report.culprits] == [1]

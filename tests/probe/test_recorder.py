@@ -47,13 +47,13 @@ EXPECTED = {
 }
 
 
-def assert_is_read_as_expected(recorded):
+def assert_is_read_as_expected(recorded, lacking=()):
     adapter = adapter_for(recorded)
     recorder = next(name for name in RECORDERS if type(adapter_for(recording(name))) is type(adapter))
     by_form = {form: adapter.read(entries, now_ns=0) for form, entries in recorded["forms"].items()}
 
     kinds = {form: [(op["kind"], op["size"]) for op in operations] for form, operations in by_form.items()}
-    assert kinds == EXPECTED[recorder]
+    assert kinds == {form: expected for form, expected in EXPECTED[recorder].items() if form not in lacking}
     everything = [operation for operations in by_form.values() for operation in operations]
     assert all(operation["done"] and not operation["timed_out"] for operation in everything)
     assert {operation["peer"] for operation in everything if operation["kind"] in ("send", "recv")} <= {1}
@@ -64,6 +64,10 @@ def assert_is_read_as_expected(recorded):
 @pytest.mark.parametrize("recorder", RECORDERS)
 def test_each_recorders_entries_come_to_one_form(recorder):
     assert_is_read_as_expected(recording(recorder))
+
+
+def test_so_do_the_entries_from_a_real_gpu():
+    assert_is_read_as_expected(recording("gpu"), lacking=["gather_single"])  # which came after its torch
 
 
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])

@@ -33,6 +33,7 @@ SCENARIOS = (
 )
 # What the stand-in only assumes.
 GPU_SCENARIOS = ("gather_of_another_size", "mismatch_behind_a_first_launch", "mismatch_behind_a_full_queue")
+DIVERGENCES = ("stopped_early_and_exit", "extra_call")  # a rank leaves, and its peer's watchdog notices
 
 
 def lab_for(build, folder):
@@ -51,26 +52,33 @@ def record_entries(recorder, build, backend):
 def record_run(build, name, label):
     with tempfile.TemporaryDirectory() as folder:
         lab = lab_for(build, folder)
-        command = [lab.interpreter, ROOT / "tests/jobs/nccl_scenarios.py", name]
+        job = ["diverging.py", name, 2, "nccl"] if name in DIVERGENCES else ["nccl_scenarios.py", name]
+        command = [lab.interpreter, ROOT / "tests/jobs" / job[0], *job[1:]]
         evidence = lab.run(command, env={"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1000"}).evidence
+    venv = Path(lab.interpreter).parents[1]
+    places = {venv.resolve(): "/venv", venv: "/venv", ROOT / "src": "/venv/site-packages", ROOT: "/job", folder: "/job"}
+    save(evidence, places | {sys.base_prefix: "/usr", f'"{socket.gethostname()}"': '"node01"'}, f"{name}/{label}")
+
+
+def save(evidence, places, name):
+    """Writes the evidence without what tells of this machine."""
     evidence.update(environment=None, output="", printed=[], host="node01")
     for process in evidence["processes"].values():
         process.update(environment={}, directory="/job")
-    evidence = json.loads(re.sub(r"GPU-[0-9a-f-]{36}", "GPU-0", json.dumps(evidence)))
-    text, venv = json.dumps(evidence, separators=(",", ":")), Path(lab.interpreter).parents[1]
-    places = {venv.resolve(): "/venv", venv: "/venv", ROOT / "src": "/venv/site-packages", ROOT: "/job", folder: "/job"}
-    for place, neutral in (places | {sys.base_prefix: "/usr", f'"{socket.gethostname()}"': '"node01"'}).items():
+    text = json.dumps(evidence, separators=(",", ":"))
+    for place, neutral in places.items():
         text = text.replace(str(place), neutral)
-    file = HERE / f"runs/{name}/{label}/evidence.json"
+    text = re.sub(r'"/[^"]*(?=/lib/python[.0-9]+/site-packages/)', '"/venv', text)
+    file = HERE / f"runs/{name}/evidence.json"
     file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(text + "\n")
+    file.write_text(re.sub(r"GPU-[-0-9a-f]{36}", "GPU-0", text) + "\n")
 
 
 def record_on_gpus(build):
     assert not cuda_builds.uses_standin(build), "this torch sees no GPU"
     record_entries("gpu", build, "nccl")
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(lambda name: record_run(build, name, "gpu"), SCENARIOS + GPU_SCENARIOS))
+        list(pool.map(lambda name: record_run(build, name, "gpu"), SCENARIOS + GPU_SCENARIOS + DIVERGENCES))
 
 
 def record_all():

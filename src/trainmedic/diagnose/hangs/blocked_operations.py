@@ -83,7 +83,7 @@ class BlockedOperations:
         return any(
             self._never_ends(state, operation)
             and (_is_awaited(state, operation) or self._is_broken(state, operation))
-            for operation in (*wait.operations, *doubtful)
+            for operation in (*wait.operations, *doubtful, *self._later.abandoned(state))
         )
 
     def queued_for(self, state: RankState) -> Ranks:

@@ -201,7 +201,8 @@ class WaitGraph:
         if state.wait is None:
             return frozenset()
         if state.wait.operations:
-            return self.union(self.peers(state, op).awaited for op in state.wait.operations)
+            operations = (*state.wait.operations, *self.abandoned(state))
+            return self.union(self.peers(state, operation).awaited for operation in operations)
         # Only the stack shows the wait, so it is for every rank that is not in the same call.
         call = state.wait.call
         if call not in self._rank_sets:
@@ -210,6 +211,25 @@ class WaitGraph:
                 rank for rank, peer in self.states.items() if peer.wait and peer.wait.call == call
             }
         return self._rank_sets[call]
+
+    def abandoned(self, state: RankState) -> list[Operation]:
+        """Return a waiting rank's NCCL collectives that a peer has left without issuing.
+
+        They need not be its oldest unfinished ones: once torch's watchdog has seen the connection
+        break, it marks no more as finished, not even those that the peer took part in.
+        """
+        if not (self._left and state.wait and state.wait.is_on_nccl):
+            return []
+        newest = {
+            operation.group: operation
+            for operation in state.analysis.unfinished_on("nccl")
+            if operation.peer is None and operation.awaited is not False
+        }
+        return [op for op in newest.values() if self._left & self.peers(state, op).not_yet]
+
+    @cached_property
+    def _left(self) -> Ranks:
+        return frozenset(rank for rank, state in self.states.items() if state.has_left)
 
     def queued_behind(self, state: RankState) -> Ranks:
         """Return the peers that have a rank's oldest NCCL operation queued behind another."""
