@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from trainmedic.diagnose.anomalies import crossings, drift, members, nonfinite
+from trainmedic.diagnose.anomalies import crossings, drift, members, nonfinite, sizes
 from trainmedic.diagnose.anomalies.call_order import SourceFile
 from trainmedic.evidence import Counters, Frame
 from trainmedic.evidence.anomalies import Nonfinite, Onset
@@ -23,6 +23,35 @@ WORLD = "29500/2"
 
 def member(rank, created_s=0.0, updated_s=9.0, **samples):
     return MemberReadings(WORLD, rank, GroupIdentity("0", 0, created_s), updated_s, **samples)
+
+
+# Sizes
+
+
+def find_resized(*calls_by_rank, kind="all_reduce", backend="nccl"):
+    """Each rank has the numbers and sizes of its calls, between a first and a last one that all agree on."""
+    site = SampledSite(kind, (Frame("job.py", 3, "main"),))
+    ranks = [
+        member(rank, calls=[SampledCall(backend, number, 0, -1, 0, size) for number, size in [(0, 8), *calls, (99, 8)]])
+        for rank, calls in enumerate(calls_by_rank)
+    ]
+    return sizes.find(Readings({0: site}, ranks))
+
+
+def test_the_rank_with_the_rare_size_is_at_fault_from_its_first_such_call():
+    usual = [(1, 32), (2, 32), (3, 32)]
+
+    found = find_resized(usual, [(1, 32), (2, 28), (3, 24)], usual)
+
+    assert (found.number, found.ranks, found.peers, found.sizes) == (2, (1,), (0, 2), (28, 32))
+    assert found.are_ranks_at_fault
+
+
+def test_sizes_may_differ_between_calls_within_a_batch_and_where_the_kind_or_the_backend_deals_with_it():
+    assert not find_resized([(1, 8), (2, 16)], [(1, 8), (2, 16)])
+    assert not find_resized([(1, 8), (1, 16)], [(1, 8)])
+    assert not find_resized([(1, 8)], [(1, 16)], kind="all_to_all")
+    assert not find_resized([(1, 8)], [(1, 16)], backend="gloo")
 
 
 # Crossings

@@ -183,6 +183,13 @@ def test_swapped_collectives_and_drifted_replicas_are_seen_on_nccl(nccl_lab):
     assert_swap_is_named(run_until_warned(nccl_lab, ["swapped", "bypassed"], swap_warning(), DRIFT_WARNING))
 
 
+def test_sizes_that_differ_and_do_not_hang_are_seen_on_nccl(nccl_lab):
+    run = run_until_warned(nccl_lab, ["resized"], "had 28 bytes on rank 1 and 32 on rank 0")
+
+    assert (run.status, run.lines) == (0, lines_of("resized"))
+    run.assert_verdict("collective-mismatch", set())  # of two ranks, neither is the odd one
+
+
 @pytest.mark.not_in_ci
 def test_what_only_looks_like_a_fault_is_healthy_on_nccl(nccl_lab):
     nccl_lab.run(job(nccl_lab, *LOOKALIKES)).assert_healthy()

@@ -248,6 +248,12 @@ def swapped(_rank):
             dist.all_reduce(accuracy)
 
 
+@scenario
+def resized(_rank):
+    for step in range(12):
+        dist.all_reduce(full(1, size=7 if is_odd(step) else 8))  # <- resized
+
+
 def average(value):
     dist.all_reduce(value)
 

@@ -24,7 +24,10 @@ class Nonfinite(Struct, frozen=True, omit_defaults=True):
 
 
 class Crossing(Struct, frozen=True, omit_defaults=True):
-    """Ranks make the same two collectives, and one rank's first meets the other's second."""
+    """Collectives have paired up that do not belong together.
+
+    Ranks make the same two, and one rank's first meets the other's second. Or their sizes differ.
+    """
 
     world: str  # as `Membership.world`
     kind: str
@@ -35,6 +38,7 @@ class Crossing(Struct, frozen=True, omit_defaults=True):
     peers: tuple[int, ...]
     peer_frame: Frame
     are_ranks_at_fault: bool = False  # and not `peers`; otherwise nothing shows who is
+    sizes: tuple[int, int] | None = None  # of `ranks` and of `peers` in bytes, if they differ
 
 
 class Drift(Struct, frozen=True, omit_defaults=True):

@@ -29,6 +29,7 @@ class SampledCall(Struct, frozen=True, array_like=True):
     site: int  # a key of the `sites` that it comes with
     root: int  # -1 for a kind that has none
     step: int
+    size: int = 0  # of its first tensor, in bytes
 
 
 class WeightSample(Struct, frozen=True):

@@ -24,7 +24,7 @@ class _GroupSampler:
 
     def __init__(self, group: Any) -> None:
         self.identity = groups.identify(group)
-        self.unsent: deque[tuple[str, int, int, int, int]] = deque(maxlen=MAX_UNSENT)
+        self.unsent: deque[tuple[str, int, int, int, int, int]] = deque(maxlen=MAX_UNSENT)
         self._stride = pacing.Stride(period_s=1.0, burst=8)
         self._windows = self._left_in_window = 0
 
@@ -71,27 +71,28 @@ def sample(
     if not sampler.picks_next_call():
         traffic.unsampled_calls = WINDOW_CALLS - 1
         return
-    backend = _backend_of(traffic, tensors)
+    backend, size = _backend_and_size(traffic, tensors)
     if not (backend and site.stack and _are_numbers_shared(traffic)):
         return
     number = groups.collective_counts(group).get(backend)
     if number is None:
         return
-    steps = counters.value("steps")
-    sampler.unsent.append((backend, number + 1, _number_of(site), _root_of(arguments), steps))
+    root, steps = _root_of(arguments), counters.value("steps")
+    sampler.unsent.append((backend, number + 1, _number_of(site), root, steps, size))
     _with_unsent[sampler] = None
     if _sending.take():
         _send()
 
 
-def _backend_of(traffic: groups.Traffic, tensors: Any) -> str:
-    """Return the backend that carries these tensors, or nothing for a call without any."""
+def _backend_and_size(traffic: groups.Traffic, tensors: Any) -> tuple[str, int]:
+    """Return the backend that carries the first tensor, if there is one, and its size in bytes."""
     while isinstance(tensors, (list, tuple)) and tensors:
         tensors = tensors[0]
     if not isinstance(tensors, sys.modules["torch"].Tensor):
-        return ""
+        return "", 0
     with readback.unobserved():
-        return groups.backend_of(traffic.backend_names.get(tensors.device.type, ""))
+        name = traffic.backend_names.get(tensors.device.type, "")
+        return groups.backend_of(name), tensors.numel() * tensors.element_size()
 
 
 def _are_numbers_shared(traffic: groups.Traffic) -> bool:

@@ -102,6 +102,13 @@ def _crossing_phrase(fact: Crossing, case: Case) -> str:
     when = f"at collective {fact.number} of their group"
     if fact.step:
         when = f"in step {step_number(case, fact.step)}"
+    if fact.sizes:
+        return (
+            f"collectives of different sizes pair up, and hang or give wrong results: the "
+            f"{fact.kind} at {_line(fact.frame)} had {fact.sizes[0]} bytes on "
+            f"{words.ranks(fact.ranks)} and {fact.sizes[1]} on {words.ranks(fact.peers)}, "
+            f"first seen {when}"
+        )
     return (
         f"collectives pair up out of step, and give wrong results: the {fact.kind} of "
         f"{words.ranks(fact.ranks)} at {_line(fact.frame)} met that of {words.ranks(fact.peers)} "
@@ -111,6 +118,11 @@ def _crossing_phrase(fact: Crossing, case: Case) -> str:
 
 @dispatch.rows.register
 def _crossing_rows(fact: Crossing, case: Case) -> list[Row]:
+    if fact.sizes:
+        return [
+            Row(words.ranks(ranks), f"called {fact.kind} with {size} bytes", fact.frame)
+            for ranks, size in zip((fact.ranks, fact.peers), fact.sizes, strict=True)
+        ]
     return [
         Row(words.ranks(fact.ranks), f"called {fact.kind}", fact.frame),
         Row(words.ranks(fact.peers), f"called {fact.kind}", fact.peer_frame),
@@ -123,10 +135,13 @@ def _crossing_rows(fact: Crossing, case: Case) -> list[Row]:
 
 @dispatch.advice.register
 def _crossing_advice(fact: Crossing, case: Case) -> list[str]:
+    distrust = "Do not trust what these collectives have returned since then."
+    if fact.sizes:
+        return ["Give the tensor one shape and type on all ranks, by padding if need be.", distrust]
     return [
         "Make every rank call the same collectives in the same order. Look for a branch that "
         "depends on the rank or on the data, and that adds, skips or reorders one.",
-        "Do not trust what these collectives have returned since then.",
+        distrust,
     ]
 
 
