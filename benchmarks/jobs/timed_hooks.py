@@ -1,7 +1,7 @@
 """timed_hooks.py RANKS STEPS: prints as JSON the microseconds that each hook takes in two kinds of step.
 
-Every hook is called through the probe's `guarded`. Each such call is timed in CPU time of the training thread, and a
-call that does nothing is timed beside it and subtracted.
+Every hook is called through the probe's `guarded` or `run_guarded`. Each such call is timed in CPU time of the
+training thread, and a call that does nothing is timed beside it and subtracted.
 """
 
 import gc
@@ -51,10 +51,13 @@ def timed(hook):
 
 
 def time_all_hooks():
-    code = sys.modules["_trainmedic_probe.hooks"].guarded(len).__code__
-    for guard in [found for found in gc.get_objects() if type(found) is FunctionType and found.__code__ is code]:
-        (cell,) = guard.__closure__
-        cell.cell_contents = timed(cell.cell_contents)
+    for function in [found for found in gc.get_objects() if type(found) is FunctionType]:
+        code = function.__code__
+        if not (code.co_filename.endswith("/probe/hooks.py") and code.co_name in ("call", "wrapper")):
+            continue
+        for name, cell in zip(code.co_freevars, function.__closure__, strict=True):
+            if name in ("hook", "before", "after") and cell.cell_contents:
+                cell.cell_contents = timed(cell.cell_contents)
 
 
 def update(model, optimizer, batch):

@@ -23,6 +23,7 @@ _progress_at_last_save: tuple[int, int] | None = None
 # The dict's own methods, as each step calls them, and a function of Python would cost far more.
 read = _counts.copy  # all counts, with the fields of evidence.Counters
 value = _counts.__getitem__  # one of them
+current = _counts  # only to be read, where even that call is too much
 
 
 def count(name: str) -> float:

@@ -35,6 +35,15 @@ def guarded(hook: Hook) -> Hook:
     return call
 
 
+def run_guarded(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Do as `guarded` does, for a caller that has the arguments packed already."""
+    try:
+        hook(*args, **kwargs)
+    except Exception as error:
+        if _came_from_signal_handler(error):
+            raise
+
+
 def _came_from_signal_handler(error: Exception) -> bool:
     """Return whether one of the job's signal handlers raised `error` in the middle of a hook.
 
@@ -122,22 +131,22 @@ def _wrap(
     after: Hook | None = None,
     failed: Hook | None = None,
 ) -> Hook:
-    on_entry, on_return, on_error = (hook and guarded(hook) for hook in (before, after, failed))
+    run = run_guarded  # a wrapper may still be called when Python has emptied this module
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if on_entry is not None:
-            on_entry(*args, **kwargs)
+        if before is not None:
+            run(before, args, kwargs)
         try:
             result = original(*args, **kwargs)
         except BaseException as error:
             # From Python 3.11 this keeps our frame out of the job's tracebacks.
             if error.__traceback__ is not None:
                 error.__traceback__ = error.__traceback__.tb_next
-            if on_error is not None:
-                on_error(*args, **kwargs)
+            if failed is not None:
+                run(failed, args, kwargs)
             raise
-        if on_return is not None:
-            on_return(result, *args, **kwargs)
+        if after is not None:
+            run(after, (result, *args), kwargs)
         return result
 
     return wrapper
@@ -231,7 +240,7 @@ def hide_from_dynamo(torch: Any) -> None:
     eval_frame: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
     # All wrappers share one code object, and so do all guarded hooks.
     wrapper_code = _wrap(len).__code__
-    hook_codes = (guarded(len).__code__, _SelectiveMethod.__get__.__code__)
+    hook_codes = (guarded(len).__code__, run_guarded.__code__, _SelectiveMethod.__get__.__code__)
     if hasattr(eval_frame, "set_code_exec_strategy"):
         # A strategy is an action for the frame, and one for the frames that it calls. What a
         # wrapper calls is the job's own function, which must still be compiled.

@@ -29,14 +29,14 @@ _sent_bytes = 0
 def watch(torch: Any) -> None:
     """Install the hooks that count steps, backward passes, graph replays, batches and saves."""
     is_tracing = hooks.find_is_tracing(torch)
-    count, value, any_open_captures = counters.count, counters.value, graphs.any_open_captures
+    count, counts, any_open_captures = counters.count, counters.current, graphs.any_open_captures
 
     def on_step(optimizer: Any, *_: Any) -> None:
         if is_tracing():
             return
         is_usual = optimizer is _lead_optimizer() and not _steps_without_lead
         now = count("steps") if is_usual else _count_step(optimizer)
-        is_due = now >= after_step.due or value("backwards") >= after_step.due_backwards
+        is_due = now >= after_step.due or counts["backwards"] >= after_step.due_backwards
         if is_due or any_open_captures:
             after_step.run(optimizer)
 

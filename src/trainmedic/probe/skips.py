@@ -135,16 +135,18 @@ def _on_forward(module: Any, output: Any, is_synced: bool = True) -> _ForwardPas
             history.recent_run_lengths.append(history.run_length)
             if previous.stack not in history.recent_stacks:
                 history.recent_stacks.append(previous.stack)
-        history.run_length = history.counted_passes = 0
+        history.run_length, history.counted_passes = 1, 0
         history.backwards = counts["backwards"]
-    history.run_length += 1
-    if history.run_length > 1 and previous is not None:
-        _report_if_skipped(history, previous)
+    else:
+        history.run_length += 1
+        if previous is not None:
+            _report_if_skipped(history, previous)
     forward = _ForwardPass()
     forward.counts, forward.is_synced = counts, is_synced
     site = trail.find_site("forward", HOOK_FRAMES)
     forward.stack = site.stack or frames.trim(frames.current_stack())
-    forward.output_samples = _sample_output(output)
+    is_tensor = type(output) is _tensor_class
+    forward.output_samples = _sample_tensor(output) if is_tensor else _sample_collection(output)
     history.last_pass = forward
     if is_synced:  # ranks may accumulate different numbers of micro-batches
         counters.count("forwards")
@@ -176,10 +178,8 @@ def _describe_open_forward() -> dict[str, Any] | None:
     return None
 
 
-def _sample_output(output: Any) -> list[Any]:
-    """Return a little of the output. To keep all of it, or its graph, would raise peak memory."""
-    if type(output) is _tensor_class:
-        return _sample_tensor(output)
+def _sample_collection(output: Any) -> list[Any]:
+    """Return samples of the first tensors in an output that has several."""
     if isinstance(output, dict):
         output = list(output.values())
     elif not isinstance(output, (list, tuple)):
@@ -192,7 +192,10 @@ def _sample_output(output: Any) -> list[Any]:
 
 
 def _sample_tensor(tensor: Any) -> list[Any]:
-    """Return one sample, or none. `data` detaches a tensor without a call of the dispatcher."""
+    """Return one sample, or none. To keep all of it, or its graph, would raise peak memory.
+
+    `data` detaches a tensor without a call of the dispatcher.
+    """
     count = tensor.numel()
     if count <= SAMPLE_ELEMENTS:
         base = tensor._base

@@ -187,8 +187,12 @@ def on_backward() -> None:
     DDP reduces the gradients from C++, and makes the caller's stream wait for them before
     backward() returns. Their entries do not name the caller, so only one thread's passes count.
     """
-    if _state.ddp_groups and threads.is_caller_leading():
-        _record_wait(_record_call(None, "backward", None))
+    if not (_state.ddp_groups and threads.is_caller_leading()):
+        return
+    call = _record_call(None, "backward", None)
+    if call.stream is not None:
+        _state.order += 1
+        call.waits[call.stream] = _state.order
 
 
 def _on_new_ddp(model: Any, *_: Any, **__: Any) -> None:

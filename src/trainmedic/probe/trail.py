@@ -20,10 +20,11 @@ MAX_SITES = 2048
 class Site:
     """A kind of collective, and the stack from which it is called."""
 
-    def __init__(self, kind: str, stack: frames.Stack, codes: list[Any]) -> None:
+    def __init__(self, kind: str, stack: frames.Stack, places: list[tuple[Any, int]]) -> None:
         self.kind = kind
         self.stack = frames.trim(stack)
-        self.codes = codes  # kept alive, as their ids are in the site's key
+        self.places = places  # each frame's code and instruction, innermost first
+        self.successor = self  # the site that came next, the last time
 
 
 class _GroupTrail:
@@ -36,6 +37,7 @@ class _GroupTrail:
 
 _UNKNOWN_SITE = Site("unknown", [], [])
 _sites: dict[tuple[Any, ...], Site] = {}
+_latest_site = _UNKNOWN_SITE
 
 
 def watch(_torch: Any) -> None:
@@ -60,33 +62,51 @@ def note_call(traffic: groups.Traffic, kind: str, depth: int) -> Site:
     if trail is None:
         trail = traffic.trail = _GroupTrail()
     trail.total = number = trail.total + 1
-    trail.calls.append((number, site, counters.value("steps")))
+    trail.calls.append((number, site, counters.current["steps"]))
     return site
 
 
 def find_site(kind: str, depth: int) -> Site:
     """Return the site that lies `depth` frames above the caller's. Past MAX_SITES it has no stack.
 
-    Line numbers are slow to read, so a site is known by its frames' code and instruction.
+    Line numbers are slow to read, so a site is known by its frames' code and instruction. A loop
+    passes its sites in one order, and to check the expected one is cheaper than to look it up.
     """
-    places: list[Any] = [kind]
+    global _latest_site
+    previous = _latest_site
+    site = previous.successor
     frame: Any = sys._getframe(depth + 1)
-    while frame is not None:
-        places.append(id(frame.f_code))
-        places.append(frame.f_lasti)
+    for code, instruction in site.places:
+        if frame is None or frame.f_lasti != instruction or frame.f_code is not code:
+            break
         frame = frame.f_back
-    key = tuple(places)
-    return _sites.get(key) or _add_site(key, kind, sys._getframe(depth + 1))
+    else:
+        if frame is None and site.kind == kind:
+            _latest_site = site
+            return site
+    site = _latest_site = previous.successor = _look_up(kind, sys._getframe(depth + 1))
+    return site
+
+
+def _look_up(kind: str, innermost: Any) -> Site:
+    parts: list[Any] = [kind]
+    frame = innermost
+    while frame is not None:
+        parts.append(id(frame.f_code))  # which the site keeps alive
+        parts.append(frame.f_lasti)
+        frame = frame.f_back
+    key = tuple(parts)
+    return _sites.get(key) or _add_site(key, kind, innermost)
 
 
 def _add_site(key: tuple[Any, ...], kind: str, frame: Any) -> Site:
     if len(_sites) >= MAX_SITES:
         return _UNKNOWN_SITE
-    site = _sites[key] = Site(kind, frames.stack_from(frame), [])
+    site = Site(kind, frames.stack_from(frame), [])
     while frame is not None:
-        site.codes.append(frame.f_code)
+        site.places.append((frame.f_code, frame.f_lasti))
         frame = frame.f_back
-    return site
+    return _sites.setdefault(key, site)
 
 
 def describe_calls(latest: int = KEPT_CALLS) -> dict[str, Any]:
