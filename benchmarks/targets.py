@@ -5,6 +5,7 @@ hang      from a provable hang to a free machine, on gloo and on the NCCL stand-
 crash     from a crash that ends the job by itself to a free machine, beyond torchrun alone
 profile   where the time of those two goes in this checkout, by the times in `--debug`
 restart   from a rank's death to the first line of the next attempt
+step      what is added to a step of a tiny DDP model, and what bare hooks would add
 start     what is added to `python -c "import torch"`, from start to exit
 scale     the leader's time and memory for a verdict on simulated ranks
 """
@@ -14,7 +15,9 @@ import compileall
 import json
 import math
 import os
+import random
 import re
+import socket
 import statistics
 import subprocess
 import sys
@@ -47,6 +50,12 @@ HANG_STAGES = {
 }
 CRASH_STAGES = {"held for its native stack": "releasing pid", "torchrun's own end": "the command has ended"}
 trials.CAP_S = 8  # a run that has not freed the machine by then is shown as "inf"
+TURNS = 250
+LAYOUTS_IN_3D = {
+    "3d": "the same with groups in three dimensions",
+    "3d-messages": "the same, with messages between the stages",
+    "3d-queued": "the same, with a collective open in every group",
+}
 NCCL_BUILD = "cuda-old"
 DIES_ONCE = """
 import os, time
@@ -154,6 +163,48 @@ def restart(versions, rounds):
     show("from a death to the next attempt", *(f"{one:.2f} s" for one in medians(versions, 3 * rounds, measure)))
 
 
+def time_steps(launchers):
+    """Start a job behind each launcher, with its options. Return the microseconds of a step, by turn and job.
+
+    A turn takes a few milliseconds, so whatever else slows the core slows all the jobs alike.
+    """
+    jobs, links = [], []
+    for launcher, options in launchers:
+        listener = socket.create_server(str(new_folder() / "turns"), family=socket.AF_UNIX)
+        listener.settimeout(60)
+        job = [sys.executable, ROOT / "benchmarks/jobs/steps_in_turns.py", listener.getsockname(), *options]
+        jobs.append((subprocess.Popen([*launcher, *job], stderr=subprocess.DEVNULL), listener))
+    for _, listener in jobs:
+        with listener:
+            links.append(listener.accept()[0].makefile("rw"))
+
+    def take_turn(link):
+        print(file=link, flush=True)
+        return float(link.readline())
+
+    # In changing order, as a job's time also depends on which one ran before it.
+    shuffled = ({link: take_turn(link) for link in random.sample(links, len(links))} for _ in range(TURNS))
+    turns = [[times[link] for link in links] for times in shuffled]
+    for link in links:
+        link.close()
+    for job, _ in jobs:
+        job.wait()
+    return turns
+
+
+def step(versions, rounds):
+    turns = []
+    for _ in range(2 * rounds):  # a process is as a whole a little faster or slower than the next
+        watched = [(version.run(new_folder()), []) for version in versions]
+        turns += time_steps([([], []), ([], ["empty"]), ([], ["reading"]), *watched])
+    alone_us = statistics.median(turn[0] for turn in turns)
+    shares = (statistics.median(turn[job] / turn[0] - 1 for turn in turns) for job in range(1, 5))
+    empty, reading, *cells = (f"{share * alone_us:+.0f} µs, {share:+.1%}" for share in shares)
+    show(f"added to a DDP step of {alone_us:.0f} µs", *cells, "+4%")
+    show("the same by three empty hooks, without trainmedic", empty, empty)
+    show("the same by three hooks that only read what the checks need", reading, reading)
+
+
 def start(versions, rounds):
     def measure(version):
         command = [*version.run(new_folder()), sys.executable, "-c", "import torch"]
@@ -186,12 +237,14 @@ def scale(versions, rounds):
     cores = os.cpu_count()
     cells = simulate(before, 2048, "hybrid", rounds), simulate(now, 2048, "hybrid", 3 * rounds, cores)
     show("verdict on 16,384 SIMULATED ranks with hybrid groups", *cells, "1 s")
-    show("the same with groups in three dimensions", "not run", simulate(now, 2048, "3d", rounds, cores))
-    show("131,072 with hybrid groups", "not run", simulate(now, 16384, "hybrid", rounds, cores), "10 s, 2 GB")
+    for layout, what in LAYOUTS_IN_3D.items():
+        show(what, "not run", simulate(now, 2048, layout, 3 * rounds, cores), "1 s")
+    for layout, what in (("hybrid", "hybrid groups"), ("3d", "groups in three dimensions")):
+        show(f"131,072 with {what}", "not run", simulate(now, 16384, layout, rounds, cores), "10 s, 2 GB")
 
 
 def main():
-    rows = {row.__name__: row for row in (hang, crash, profile, restart, start, scale)}
+    rows = {row.__name__: row for row in (hang, crash, profile, restart, step, start, scale)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", help="by default all")
     parser.add_argument("--baseline", default=BASELINE, help="the commit to compare with")

@@ -39,11 +39,35 @@ PER_NODE, WORKERS, ISSUED = 8, 2, 5000
 FAULTS = {"mismatch": "collective-mismatch", "stuck": "rank-stuck", "exception": "python-exception"}
 # hybrid: a group for each node, and one across nodes for each local rank.
 # 3d: that one is cut into pipelines of STAGES nodes, and a group for each stage. No two ranks have the same groups.
-LAYOUTS, STAGES = ("data-parallel", "hybrid", "3d"), 8
+# 3d-messages: the same, where the stages of a pipeline send to each other.
+# 3d-queued: the same as 3d, where each rank has run ahead and has a collective open in each of its groups.
+LAYOUTS, STAGES = ("data-parallel", "hybrid", "3d", "3d-messages", "3d-queued"), 8
 COUNTERS = Counters(steps=1000, forwards=1001, backwards=1001, batches=1001)
 MONITOR = (Frame("/venv/lib/python3.11/site-packages/tqdm/_monitor.py", 60, "run"),)
 SITES = ((), c10d("all_reduce", 40), c10d("all_gather", 70))
 LOST_PEER = "NCCL error: remote process exited or there was a network error"
+
+
+def _with_messages(rank, pipeline, operations):
+    """Return a pipeline's group and a rank's operations, with messages in place of that group's collectives."""
+    neighbours = [peer for peer in pipeline.members if abs(peer - rank) == PER_NODE]
+    channels = [(kind, peer) for kind in ("recv", "send") for peer in neighbours]
+
+    def message(operation):
+        kind, peer = channels[operation.number % len(channels)]
+        return msgspec.structs.replace(operation, kind=kind, peer=peer)
+
+    posted = {f"nccl {kind} {peer} 0": ISSUED for kind, peer in channels}
+    group = Group(pipeline.name, pipeline.members, {"nccl": 0}, posted)
+    return group, [message(operation) if operation.group == group.name else operation for operation in operations]
+
+
+def _queued(groups, thread):
+    """Return a collective in each group, each behind the rank's operation before it."""
+    return [
+        Operation(group.name, "nccl", "all_reduce", ISSUED, False, 1, size=2**20, thread=thread, after=(1,))
+        for group in groups
+    ]
 
 
 class Cluster:
@@ -77,12 +101,16 @@ class Cluster:
             1, round_name, phase, ProgressStatus(5.0), Leftovers(), *times, node_reports.condense(evidence)
         )
 
-    def judge(self):
-        """Do what the leader does, from the files to the report."""
+    def read_reports(self):
         channel, state = self.join(0), ClusterState(self.placement, wall_offset_s=1e9)
         state.add_nodes(channel.poll_nodes(set()))
         state.begin_round("1-2", 99.9)
         state.add_reports(channel.poll_reports(state.report_names()), 101.0)
+        return state
+
+    def judge(self):
+        """Do what the leader does, from the files to the report."""
+        state = self.read_reports()
         whole = state.merge(state.nodes)
         if whole.exit_status:
             return verdicts.judge(whole, catalogue.load()), whole
@@ -134,7 +162,7 @@ class Cluster:
             spans[f"n{node}"] = node * PER_NODE, (node + 1) * PER_NODE, 1
         if self.layout == "hybrid":
             spans[f"l{local}"] = local, self.size + local, PER_NODE
-        if self.layout == "3d":
+        if self.layout.startswith("3d"):
             width = STAGES * PER_NODE
             first = rank - rank % width + local
             spans[f"p{first}"] = first, first + width, PER_NODE
@@ -153,6 +181,8 @@ class Cluster:
             for number in range(ISSUED - HISTORY // len(groups), ISSUED)
             for group in groups
         ]
+        if self.layout == "3d-messages":
+            groups[2], operations = _with_messages(rank, groups[2], operations)
         main = Thread(
             user(31), True, "MainThread", ident + 1, pid, "item", state="R", switches=self._draw.getrandbits(20)
         )
@@ -163,6 +193,10 @@ class Cluster:
             main.stack = (Frame(f"{TORCH}/cuda/__init__.py", 1, "synchronize"), *user(71))
         else:
             main.stack, main.calling, main.state, main.wchan = user(27), None, "S", "hrtimer_nanosleep"
+        if self.layout == "3d-queued" and not is_culprit:
+            operations += _queued(groups[1:], ident + 1)
+        elif self.layout == "3d-queued":
+            groups[1:] = [msgspec.structs.replace(group, issued={"nccl": ISSUED - 1}) for group in groups[1:]]
         monitor = Thread(
             MONITOR, False, "Thread-1", ident + 2, pid + 50, state="S", switches=self._draw.getrandbits(20)
         )

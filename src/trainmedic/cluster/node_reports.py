@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from trainmedic import debug
-from trainmedic.cluster import local_groups
+from trainmedic.cluster import settled_groups
 from trainmedic.cluster.placement import Placement
 from trainmedic.cluster.transport import NodeId, NodePhase, NodeReport
 from trainmedic.collect import secrets
@@ -189,7 +189,7 @@ class ClusterState:
             for number, node in sorted(nodes.items())
             if node.evidence
         ]
-        evidence = merging.merge(parts)
+        evidence = settled_groups.resolve_aliases(merging.merge(parts))
         for number, node in nodes.items():
             record = evidence.nodes.get(number) or Node(node.host)
             evidence.nodes[number] = replace(record, silent_s=node.silent_s)
@@ -267,7 +267,7 @@ def condense(evidence: Evidence) -> packing.Packed:
 
     brief = packing.with_snapshots(replace(evidence, processes=processes), normalize)
     if world_size > LARGE_JOB_RANKS:
-        brief = local_groups.anonymize(brief)
+        brief = settled_groups.give_aliases(brief)
     if world_size > LARGE_JOB_RANKS and not _has_own_failure(evidence):
         gpus_only = evidence.environment and replace(
             evidence.environment, paths=[], mapped={}, at_start=None, of_mapped=None

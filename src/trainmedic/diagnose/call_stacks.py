@@ -81,6 +81,8 @@ _SELF_CONTAINED_NAMES = (
 _RUNNING_THE_JOB = ("pt_autograd_", "pt_thread_pool", "TP_")
 _TENSOR_READS = ("item", "cpu", "tolist", "__bool__", "__float__", "__int__")
 
+_remembered = lru_cache(maxsize=1024)  # most ranks have the same stacks
+
 # Of the evidence that is being judged. A frame has only a path, which does not tell a library
 # outside site-packages from the user's code.
 _installed_files: frozenset[str] = frozenset()
@@ -103,6 +105,7 @@ def _has_file(frames: Iterable[Frame], file: str) -> bool:
 # Whose code it is
 
 
+@_remembered
 def is_stdlib(frame: Frame) -> bool:
     """Return whether a frame is in the standard library."""
     return bool(_PYTHON.search(frame.file))
@@ -151,7 +154,7 @@ def own_frame(stack: Stack) -> Frame | None:
     return next(iter(own_frames(stack)), None)
 
 
-@lru_cache(maxsize=1024)
+@_remembered
 def callers(stack: Stack) -> Stack:
     """Return a stack without torch's innermost frames.
 
@@ -218,7 +221,7 @@ def may_act(thread: Thread) -> bool:
 # Waits for other ranks or for a GPU
 
 
-@lru_cache(maxsize=1024)  # most ranks have the same stacks
+@_remembered
 def distributed_call(stack: Stack) -> str | None:
     """Return the torch.distributed function that a thread is in, if no other code runs under it."""
     inside = [frame for frame in takewhile(is_torch, stack) if _DISTRIBUTED.search(frame.file)]
@@ -235,6 +238,7 @@ def is_waiting_for_tensor(stack: Stack) -> bool:
     return _has(stack[:3], "/_functional_collectives.py", "wait_tensor", "trigger_wait")
 
 
+@_remembered
 def joining_call(stack: Stack) -> str | None:
     """Return the call in which a thread waits for all ranks to start, if it is in one."""
     return next((name for place, name in _JOINING_CALLS.items() if _has(stack, *place)), None)
@@ -264,6 +268,7 @@ def is_in_backward(stack: Stack) -> bool:
     return is_under_backward(stack[:1])
 
 
+@_remembered
 def is_under_backward(stack: Stack) -> bool:
     """Return whether a thread is in a backward pass, or in a hook or function that it called."""
     is_in_engine = _has(stack, "/autograd/graph.py", "_engine_run_backward")
@@ -275,6 +280,7 @@ def is_in_parallel_model(stack: Stack) -> bool:
     return is_under_backward(stack) or any(_PARALLEL_MODEL.search(frame.file) for frame in stack)
 
 
+@_remembered
 def is_synchronizing_device(stack: Stack) -> bool:
     files = ("/torch/cuda/__init__.py", "/torch/accelerator/__init__.py")
     return _has(stack[:1], files, "synchronize")
@@ -353,6 +359,7 @@ def sleeps_in(wchan: str, functions: Iterable[str]) -> bool:
     return any(name in wchan for name in functions)
 
 
+@_remembered
 def is_exiting(stack: Stack) -> bool:
     """Return whether the script has ended, and Python waits for threads, children or peers."""
     return (

@@ -113,9 +113,10 @@ def unpack(packed: Packed, known: dict[bytes, Sample]) -> Evidence:
     evidence = packed.evidence
     for snapshot, numbers in zip(evidence.snapshots, packed.sampled, strict=True):
         snapshot.samples = {pid: samples[number] for pid, number in numbers.items()}
-    evidence.processes = {
-        pid: _with_farewell_groups(process, widen) for pid, process in evidence.processes.items()
-    }
+    for pid, process in evidence.processes.items():
+        evidence.processes[pid] = _with_farewell_groups(process, widen)
+        for alias in process.aliases:
+            from_spans(alias.spans)  # raises now if it is damaged, and not in the merge
     return evidence
 
 

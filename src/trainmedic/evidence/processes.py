@@ -82,6 +82,15 @@ class Ending(Struct, omit_defaults=True):
     by_trainmedic: bool = False
 
 
+class GroupAlias(Struct, frozen=True, array_like=True):
+    """The true identity of a group that has an alias in a process's samples."""
+
+    alias: str
+    name: str
+    spans: tuple[tuple[int, int, int], ...]  # its members, as ranges
+    place: int  # the process's, among them
+
+
 class Process(Struct, omit_defaults=True):
     pid: int  # where several nodes' evidence is merged, the node's number stands above PID_BITS
     parent: int  # the one that started it, even after that one has died
@@ -108,7 +117,8 @@ class Process(Struct, omit_defaults=True):
     farewell: Farewell | None = None
     crash: Crash | None = None
     ending: Ending | None = None
-    local_groups: tuple[str, ...] = ()  # in a large job: the names that its samples leave out
+    aliases: tuple[GroupAlias, ...] = ()  # only in the report of a node of a large job
+    settled_groups: tuple[str, ...] = ()  # in a large job: the names that its samples leave out
 
     @property
     def node(self) -> int:

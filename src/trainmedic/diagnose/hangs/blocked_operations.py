@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 from trainmedic.diagnose import call_stacks
 from trainmedic.diagnose.hangs.rank_state import OnGpu, RankState, Wait
-from trainmedic.diagnose.hangs.wait_graph import Peers, PeerStatus, Ranks, WaitGraph
+from trainmedic.diagnose.hangs.wait_graph import Peers, PeerStatus, Ranks, RankSets, WaitGraph
 from trainmedic.evidence import Operation, collectives
 from trainmedic.iterables import group_by
 
@@ -86,7 +86,7 @@ class BlockedOperations:
             for operation in (*wait.operations, *doubtful, *self._later.abandoned(state))
         )
 
-    def queued_for(self, state: RankState) -> Ranks:
+    def queued_for(self, state: RankState) -> RankSets:
         """Return the ranks whose part in what a rank waits for can never start."""
         keys = [self._key(state, operation) for operation in state.awaited_operations]
         for key in keys:
@@ -95,7 +95,7 @@ class BlockedOperations:
                 self._queued_ranks[key] = frozenset(
                     peer.rank for part in parts for peer in part.states
                 )
-        return self._later.union(self._queued_ranks[key] for key in keys)
+        return frozenset(self._queued_ranks[key] for key in keys)
 
     def _blocks_for_good(self, state: RankState, wait: Wait) -> bool:
         """Return whether a thread is certainly blocked, and never wakes."""

@@ -1,5 +1,7 @@
 """The calls of JAX and TensorFlow that wait for other ranks outside any compiled program."""
 
+from functools import lru_cache
+
 from trainmedic.evidence import Stack
 
 # By the end of a file's path and a function in it: the name by which users know the call.
@@ -14,6 +16,7 @@ _CALLS = {
 }
 
 
+@lru_cache(maxsize=1024)  # most ranks have the same stacks
 def name_of(stack: Stack) -> str | None:
     """Return the name of the call that a thread is in, if it is one of these."""
     innermost = stack[:3]  # two more of TensorFlow's may lie below an operation's own frame

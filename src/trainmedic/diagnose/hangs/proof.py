@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from trainmedic.diagnose import call_stacks
 from trainmedic.diagnose.hangs.blocked_operations import BlockedOperations
 from trainmedic.diagnose.hangs.rank_state import RankState, SampleAnalysis, Wait
-from trainmedic.diagnose.hangs.wait_graph import Ranks, WaitGraph, once_per_likeness
+from trainmedic.diagnose.hangs.wait_graph import RankSets, WaitGraph, once_per_likeness
 from trainmedic.diagnose.rank_map import RankMap, end_time
 from trainmedic.evidence import Operation, Process, Sample, Snapshot, Thread
 
@@ -30,7 +30,7 @@ class Proof:
     doomed: list[RankState]  # they wait for what will never come
     lost: list[RankState]  # they are gone, and are waited for
     # By waiting rank: the peers whose part in its operation can never start.
-    queued: dict[int, Ranks] = field(default_factory=dict)
+    queued: dict[int, RankSets] = field(default_factory=dict)
 
     @property
     def timeouts_s(self) -> set[float]:
@@ -198,11 +198,11 @@ def _is_training_doomed(blocked: BlockedOperations, state: RankState) -> bool:
 
 def _queued_peers(
     graph: WaitGraph, blocked: BlockedOperations, doomed: list[RankState]
-) -> dict[int, Ranks]:
+) -> dict[int, RankSets]:
     """Return `Proof.queued` for the doomed ranks, and for the peers that it names for them."""
     queued_for = once_per_likeness(blocked.queued_for)
     queued = {state.rank: queued_for(state) for state in doomed}
-    named = graph.union(queued.values()) - set(queued)
+    named = graph.union(ranks for sets in queued.values() for ranks in sets) - set(queued)
     return queued | {rank: queued_for(graph.states[rank]) for rank in named}
 
 

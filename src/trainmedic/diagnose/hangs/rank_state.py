@@ -4,7 +4,6 @@ import enum
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import filterfalse
 
 from trainmedic.diagnose import call_stacks, training_threads
 from trainmedic.diagnose.hangs import framework_calls
@@ -126,7 +125,8 @@ class SampleAnalysis:
         """
         if self.wait and any(map(self.is_aside, self.wait.operations)):
             return self.operations
-        return tuple(filterfalse(self.is_aside, self.operations))
+        aside = {name for name, group in self.groups.items() if group.aside}
+        return tuple(operation for operation in self.operations if operation.group not in aside)
 
     @cached_property
     def queued(self) -> dict[Operation, list[Operation]]:

@@ -67,7 +67,7 @@ def _all_skips(process: Process, snapshot: Snapshot) -> list[Skip]:
     stack: Stack = ()
     if sample and sample.threads:
         latest = sample.open_forward
-        stack = training_threads.stack_of(sample)
+        stack = training_threads.stack_of(sample) if latest else ()
     if latest and (latest.is_abandoned or _has_looped(latest.stack, stack)):
         return [*process.skips, latest]
     return process.skips

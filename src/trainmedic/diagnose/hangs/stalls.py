@@ -18,7 +18,7 @@ from trainmedic.diagnose.hangs.rank_state import (
     ranks_of,
     uses_nccl,
 )
-from trainmedic.diagnose.hangs.wait_graph import WaitGraph, in_cycles
+from trainmedic.diagnose.hangs.wait_graph import Ranks, WaitGraph, in_cycles
 from trainmedic.diagnose.rank_map import RankMap, World, last_progress
 from trainmedic.evidence import Certainty, Process, Snapshot
 
@@ -131,18 +131,15 @@ def _explain_lost_ranks(case: Case, graphs: list[WaitGraph], proof: Proof) -> Fi
 def _find_cycle(graph: WaitGraph, proof: Proof | None) -> set[int]:
     """Return the ranks that wait for each other, also through operations queued on a stream."""
     if proof:
-        proven_edges = {
-            rank: graph.union((graph.edges.get(rank, queued), queued))
-            for rank, queued in proof.queued.items()
-        }
-        return in_cycles(proven_edges)
+        nobody: Ranks = frozenset()
+        return in_cycles(
+            {rank: sets | {graph.edges.get(rank, nobody)} for rank, sets in proof.queued.items()}
+        )
     if graph.roots:  # without a proof, a rank that does not wait is the likelier cause
         return set()
-    return in_cycles(graph.edges) or in_cycles(
-        {
-            rank: graph.union((awaited, graph.queued_behind(graph.states[rank])))
-            for rank, awaited in graph.edges.items()
-        }
+    edges = {rank: frozenset({awaited}) for rank, awaited in graph.edges.items()}
+    return in_cycles(edges) or in_cycles(
+        {rank: sets | {graph.queued_behind(graph.states[rank])} for rank, sets in edges.items()}
     )
 
 

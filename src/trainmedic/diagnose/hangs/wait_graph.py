@@ -8,7 +8,8 @@ import enum
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
+from operator import attrgetter
 from typing import TypeVar
 
 from trainmedic.diagnose.hangs.rank_state import RankState, SampleAnalysis
@@ -17,6 +18,8 @@ from trainmedic.evidence import Group, Operation, Snapshot, collectives
 from trainmedic.iterables import group_by
 
 Ranks = frozenset[int]
+# Sets that stand for their union. With several large groups, each rank would have its own union.
+RankSets = frozenset[Ranks]
 T = TypeVar("T")
 
 
@@ -130,11 +133,11 @@ class WaitGraph:
 
     def identify(self, group: Group) -> tuple[str, int]:
         """Return a key that is equal on all members of a group, and cheap to compare."""
-        by_id = self._member_lists_by_id
-        if id(group.members) not in by_id:
-            next_number = len(self._member_lists)
-            by_id[id(group.members)] = self._member_lists.setdefault(group.members, next_number)
-        return group.name, by_id[id(group.members)]
+        number = self._member_lists_by_id.get(id(group.members))
+        if number is None:
+            number = self._member_lists.setdefault(group.members, len(self._member_lists))
+            self._member_lists_by_id[id(group.members)] = number
+        return group.name, number
 
     def union(self, parts: Iterable[Ranks]) -> Ranks:
         """Return the union of some sets, as one object for all the ranks that ask for it."""
@@ -156,17 +159,19 @@ class WaitGraph:
             operation.kind,
             operation.size,
         )
-        if key not in self._peers:
-            self._peers[key] = self._find_peers(state, operation)
-        return self._peers[key]
+        known = self._peers.get(key)
+        return known or self._peers.setdefault(key, self._find_peers(state, operation))
 
     def _find_peers(self, state: RankState, operation: Operation) -> Peers:
         members = state.groups[operation.group].members
         needed = frozenset(members if operation.peer is None else {operation.peer} - {state.rank})
-        status_of: Callable[[RankState], PeerStatus] = partial(self._status, state, operation)
-        if operation.kind != "new_group":  # which also goes by each process's `local_groups`
-            status_of = once_per_likeness(status_of)
-        by_status = group_by(needed & self.states.keys(), lambda rank: status_of(self.states[rank]))
+        # The making of a group also goes by each process's `settled_groups`.
+        likeness = attrgetter("rank" if operation.kind == "new_group" else "likeness")
+        present = filter(None, map(self.states.get, needed))
+        by_status: dict[PeerStatus, list[int]] = {}
+        for alike in group_by(present, likeness).values():
+            status = self._status(state, operation, alike[0])
+            by_status.setdefault(status, []).extend(peer.rank for peer in alike)
         if unseen := needed.difference(self.states):
             by_status.setdefault(PeerStatus.UNKNOWN, []).extend(unseen)
         not_yet = frozenset(by_status.get(PeerStatus.NOT_YET, ()))
@@ -183,7 +188,7 @@ class WaitGraph:
         group = state.groups[operation.group]
         peers_group = peer.groups.get(group.name)
         if operation.kind == "new_group":
-            if peers_group or group.name in peer.process.local_groups:
+            if peers_group or group.name in peer.process.settled_groups:
                 return PeerStatus.ISSUED
             is_fully_read = peer.groups and not peer.analysis.has_unread
             return PeerStatus.NOT_YET if is_fully_read else PeerStatus.UNKNOWN
@@ -296,23 +301,24 @@ def _has_queued_collective(peer: RankState, collective: Operation) -> bool:
     return counterpart is not None and not counterpart.done
 
 
-def in_cycles(edges: Mapping[int, Ranks]) -> set[int]:
+def in_cycles(edges: Mapping[int, RankSets]) -> set[int]:
     """Return the nodes on a cycle, or on a path between cycles. A self-loop is no cycle.
 
-    It removes the nodes with no edge in or no edge out, until there are none. Nodes with the same
-    targets are counted together, as thousands of ranks may wait for the same set.
+    It removes the nodes with no edge in or no edge out, until there are none. Each set of targets
+    is counted once, as thousands of ranks may wait for it.
     """
     nodes = set(edges)
     while True:
-        source_counts = Counter(edges[node] for node in nodes)
+        source_counts = Counter(targets for node in nodes for targets in edges[node])
         live_targets = {targets: targets & nodes for targets in source_counts}
         incoming: Counter[int] = Counter()
         for targets, count in source_counts.items():
             incoming.update(dict.fromkeys(live_targets[targets], count))
         kept = set()
         for node in nodes:
-            self_loops = int(node in edges[node])
-            if min(incoming[node], len(live_targets[edges[node]])) > self_loops:
+            self_loops = sum(node in targets for targets in edges[node])
+            leads_on = any(len(live_targets[one]) > (node in one) for one in edges[node])
+            if leads_on and incoming[node] > self_loops:
                 kept.add(node)
         if kept == nodes:
             return nodes
