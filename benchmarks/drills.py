@@ -11,8 +11,8 @@ Each tool runs with its defaults, and with its best set-up for a limit of 20 s o
 drill has the same random rank and step under all of them. trainmedic, python and torchrun must be on PATH; ft_launcher
 is installed into .tools/.
 
-One faulty job starts up at a time, and has the cores until it ends or for 3 s after a provable fault. Jobs that wait
-for a limit overlap. After SIGINT or SIGTERM the tables show the runs that have ended.
+A job with a provable fault starts up alone, and has the cores until it ends or for 3 s after the fault. Of the others,
+two start up at a time. Jobs that only wait overlap. After SIGINT or SIGTERM the tables show what has ended.
 
 The exit status is 1 if trainmedic got a drill wrong or a run is missing, and the runs' folders are then kept.
 """
@@ -61,7 +61,7 @@ def parse_arguments():
     parser.add_argument("--pause", type=float, default=25, help="length of a harmless slow phase")
     parser.add_argument("--deadline", type=float, default=10, help="seconds that trainmedic has for a provable fault")
     parser.add_argument("--give-up", type=float, default=trials.CAP_S, help="seconds after the fault")
-    parser.add_argument("--starting", type=count, default=1, help="faulty jobs that start up at once; healthy: twice")
+    parser.add_argument("--starting", type=count, default=1, help="jobs with a provable fault that start up at once")
     parser.add_argument("--at-once", type=count, default=12, help="jobs in all; each takes over 1 GB")
     parser.add_argument("--stop-after", type=float, help="seconds after which unfinished runs are dropped")
     parser.add_argument("--keep", type=path, help="a folder for the runs; those that are in it are not repeated")
@@ -117,7 +117,7 @@ def run_all(runs, args):
         attempts = []
         for drill, contender, folder in runs:
             places.acquire()
-            turn = cores.take(args.starting * (2 if drill.kind == "healthy" else 1))
+            turn = cores.take(args.starting * (1 if drill.kind == "provable" else 2))
             attempts.append(pool.submit(attempt, drill, contender, folder, turn))
     for one in attempts:
         one.result()
@@ -134,7 +134,8 @@ def analyse_dumps(runs):
     ]
     if waiting:
         command = [*contenders.with_nvrx(), "python", "-P", analysers.__file__, *(folder for _, folder in waiting)]
-        subprocess.run(command, env=os.environ | waiting[0][0].facts["env"], check=True)
+        if subprocess.run(command, env=os.environ | waiting[0][0].facts["env"]).returncode:
+            print("The analysers failed, so the rivals' ranks and lines are too low. Run this again with --keep.\n")
 
 
 def check_promises(scores, deadline_s):

@@ -29,7 +29,7 @@ def load(scores):
     for alone, outcomes in sorted(timed.items(), reverse=True):
         times = [outcome.freed_s for outcome in outcomes]
         company = "with no other job starting up" if alone else "while other jobs started up"
-        lines.append(f"{len(times)} times, of {min(times):.1f} to {max(times):.1f} s, were taken {company}")
+        lines.append(f"Times taken {company}: {len(times)}, from {min(times):.1f} to {max(times):.1f} s")
     if void := sum(one.is_void for one in scores):
         lines.append(f"{void} runs did not come to their fault, and are not counted")
     return "\n".join(lines)
