@@ -15,7 +15,6 @@ import statistics
 import sys
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
@@ -37,7 +36,7 @@ ROUNDS, PROCESSES = 5, 2
 
 def join(cluster, hubs, node):
     transport = TcpTransport(hubs, cluster.folder / str(node))
-    return transport.join(replace(cluster.placement, index=node), NodeId(f"node{node}", "token"), attempt=1)
+    return transport.join(cluster.placement._replace(index=node), NodeId(f"node{node}", "token"), attempt=1)
 
 
 def run_nodes(cluster, meeting, nodes, ready):

@@ -5,7 +5,6 @@ import re
 import socket
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from trainmedic.cluster.placement import Placement
@@ -23,15 +22,17 @@ class Endpoint(NamedTuple):
     port: int | None = None
 
 
-@dataclass(frozen=True)
-class Meeting:
+class Meeting(NamedTuple):
     """All that a supervisor needs to reach the others."""
 
     host: str  # node 0's
     port: int
     job: str  # goes into the key, so that two jobs with one secret cannot hear each other
-    secret: bytes = field(repr=False)
+    secret: bytes
     is_node_0: bool = False
+
+    def __repr__(self) -> str:  # without the secret
+        return f"Meeting({self.host!r}, {self.port}, {self.job!r})"
 
 
 def trim_secret(content: bytes) -> bytes:

@@ -4,7 +4,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from trainmedic import launchers
 from trainmedic.launchers import number_in
@@ -21,13 +21,13 @@ _OPEN_MPI_JOB_VARIABLES = (
 _SCHEDULER_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID")
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(NamedTuple):
     """A supervisor's place among those of one job."""
 
     name: str  # the same for all supervisors of the job
-    count: int
-    index: int | None = None  # None if the launcher does not number them
+    count: int  # type: ignore[assignment]
+    # None if the launcher does not number them.
+    index: int | None = None  # type: ignore[assignment]
     is_unique: bool = False  # no other run has this name
     shares_output: bool = False  # one launcher collects what all of them print
     is_elastic: bool = False  # the job outlives a node
@@ -65,11 +65,11 @@ def find(
         ALONE,
     )
     if count is not None and count != placement.count:
-        placement = replace(placement, count=count, index=None)
+        placement = placement._replace(count=count, index=None)
     if launchers.serves_jobs(command):
         # Its head and its workers are often started in different ways.
         given = Placement(UNNAMED, count) if count else placement
-        placement = replace(given, is_elastic=True, serves_jobs=True)
+        placement = given._replace(is_elastic=True, serves_jobs=True)
     if 1 < placement.count <= MAX_SUPERVISORS and (placement.index or 0) < placement.count:
         return placement
     return None

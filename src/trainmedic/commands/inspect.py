@@ -9,7 +9,7 @@ import sys
 from trainmedic.commands import output
 from trainmedic.commands.parsing import Parser, seconds
 from trainmedic.errors import Error
-from trainmedic.supervise.options import Options
+from trainmedic.supervise.options import GRACE_S
 
 SURVIVORS_STATUS = 1
 SUMMARY = "diagnose a running job that was started without trainmedic"
@@ -51,10 +51,10 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--grace",
         type=seconds,
-        default=Options.grace_s,
+        default=GRACE_S,
         metavar="T",
         help="with --kill, most time to save a checkpoint on SIGTERM "
-        f"(default: {Options.grace_s:g}s)",
+        f"(default: {GRACE_S:g}s)",
     )
     parser.add_argument("pid", type=_parse_pid, metavar="PID", help="any process of the job")
 

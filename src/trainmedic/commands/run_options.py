@@ -9,7 +9,7 @@ from pathlib import Path
 from trainmedic.cluster import meeting, placement
 from trainmedic.commands.parsing import Option, seconds, switch
 from trainmedic.storage.sharing import UnixGroup
-from trainmedic.supervise.options import PROBE_PARTS, MetricsPort, Options
+from trainmedic.supervise.options import GRACE_S, PROBE_PARTS, REQUEUE_LIMIT, MetricsPort
 
 MAX_SECRET_BYTES = 4096
 MAX_GID = 2**32 - 1
@@ -171,7 +171,7 @@ OPTIONS = (
         "N",
         _count_from(1),
         field="requeue_limit",
-        help=f"not once Slurm has restarted the job N times (default: {Options.requeue_limit})",
+        help=f"not once Slurm has restarted the job N times (default: {REQUEUE_LIMIT})",
         is_sensitive=False,
     ),
     Option(
@@ -278,7 +278,7 @@ OPTIONS = (
         "T",
         seconds,
         field="grace_s",
-        help=f"most time to save a checkpoint on SIGTERM (default: {Options.grace_s:g}s)",
+        help=f"most time to save a checkpoint on SIGTERM (default: {GRACE_S:g}s)",
         is_sensitive=False,
     ),
     Option(

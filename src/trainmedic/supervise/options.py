@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -14,6 +13,7 @@ if TYPE_CHECKING:
     from trainmedic.evidence.phases import Limits, Phase, Timeout
 
 STOPPED, CANNOT_START, NOT_EXECUTABLE, NOT_FOUND = 124, 125, 126, 127
+GRACE_S, REQUEUE_LIMIT = 60.0, 5  # the defaults
 PROBE_PARTS = (
     "all",
     "thread",
@@ -39,8 +39,7 @@ class MetricsPort(NamedTuple):
     ports: range
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     """The command to watch and the options of `run`, which docs/reference/commands.md describes."""
 
     command: tuple[str, ...]
@@ -50,24 +49,28 @@ class Options:
     step_timeout_s: Timeout | None = None
     eval_timeout_s: Timeout | None = None
     checkpoint_timeout_s: Timeout | None = None
-    grace_s: float = 60.0
+    grace_s: float = GRACE_S
     report_only: bool = False
     probe_off: tuple[str, ...] = ()
     restarts: int = 0
     requeue: bool = False
-    requeue_limit: int = 5
+    requeue_limit: int = REQUEUE_LIMIT
     launch_blocking: bool = False
-    notify: tuple[str, ...] = field(default=(), repr=False)  # the URLs hold secrets
+    notify: tuple[str, ...] = ()
     on_verdict: str | None = None
     job_name: str | None = None
     termination_log: Path | None = None
     retry_statuses: bool = False
-    upload: str | None = field(default=None, repr=False)  # the URL may hold a login
+    upload: str | None = None
     share_group: UnixGroup | Literal["off"] = "off"
     metrics_port: MetricsPort | Literal["off"] = "off"
     metrics_file: Path | Literal["off"] = "off"
     placement: Placement = ALONE
     meeting: Meeting | None = None  # if the job's supervisors meet over TCP
+
+    def __repr__(self) -> str:
+        shown = self._asdict() | {"notify": ..., "upload": ...}  # the URLs hold secrets
+        return f"Options({shown})"
 
     @property
     def limits(self) -> Limits:

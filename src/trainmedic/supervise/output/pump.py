@@ -14,7 +14,6 @@ import signal
 import socket
 import termios
 import time
-from dataclasses import dataclass
 
 from trainmedic import debug
 from trainmedic.supervise import forking, group_signals
@@ -71,7 +70,7 @@ class Pump(Stream):
         else:
             source, self.job_end = _open_pipe(target)
         self._control, copiers_end = socket.socketpair()
-        copier = _Copier(source, target, self._terminal, copiers_end, self.state, os.getpid())
+        copier = _Copier(source, target, self._terminal, copiers_end, self.state)
         self._pid = forking.fork(copier.run)
         copiers_end.close()
         os.close(source)
@@ -125,17 +124,24 @@ def _open_pipe(target: int) -> tuple[int, int]:
     return source, job_end
 
 
-@dataclass
 class _Copier:
     """The copying process. It answers on `control` once it has delivered what the job wrote."""
 
-    source: int
-    target: int
-    terminal: Pseudoterminal | None
-    control: socket.socket
-    state: _CopyState
-    supervisor: int
-    next_ctrl_c_check: float = 0.0
+    def __init__(
+        self,
+        source: int,
+        target: int,
+        terminal: Pseudoterminal | None,
+        control: socket.socket,
+        state: _CopyState,
+    ) -> None:
+        self.source = source
+        self.target = target
+        self.terminal = terminal
+        self.control = control
+        self.state = state
+        self.supervisor = os.getpid()
+        self.next_ctrl_c_check = 0.0
 
     def run(self) -> None:
         """Copy until every writer, or the reader, has gone."""
