@@ -28,6 +28,25 @@ def become_rank(shell):
     shell.stdout.readline()
 
 
+def test_the_hosts_processes_are_read_only_once_the_anchor_has_a_child(monkeypatch):
+    listings, pids = [], procfs.pids
+    monkeypatch.setattr(procfs, "pids", lambda: listings.append(True) or pids())
+
+    async def scan(anchor):
+        tree = ProcessTree(anchor.pid, Evidence())
+        tree.scan(thorough=True)
+        assert not (listings and os.path.exists(f"/proc/{anchor.pid}/task/{anchor.pid}/children"))
+        anchor.stdin.write(b"\n")
+        child = int(anchor.stdout.readline())
+        tree.scan()
+        assert list(tree.live) == [child]
+        tree.close()
+
+    script = "read _; sh -c 'echo $$; read _'; :"
+    with subprocess.Popen(["sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as anchor:
+        asyncio.run(scan(anchor))
+
+
 def test_a_process_is_read_again_when_it_runs_a_program_of_the_same_name(shell):
     async def read_ranks():
         tree = ProcessTree(os.getpid(), Evidence())

@@ -84,11 +84,8 @@ class ProcessTree:
             self._refresh(pid)
         for entry in self._ended.values():
             self._fetch_status(entry)
-        present = procfs.pids()
-        new = present - (set(self.live) if thorough else self._scanned_pids)
-        self._scanned_pids = present
-        for stat in procfs.descendants([self._anchor, *self.live], new):
-            self._add(stat)
+        if self.live or not procfs.is_childless(self._anchor):  # or else no process can be ours
+            self._add_new(thorough)
         if time.monotonic() - self._memory_time >= MEMORY_EVERY_S:
             self._memory_time = time.monotonic()
             self.memory.sample(entry.cgroup for entry in self.live.values())
@@ -169,6 +166,13 @@ class ProcessTree:
                 process.environment = environment | from_probe
                 entry.cgroup = memory.find_cgroup(process.pid) or entry.cgroup
         entry.identified_as = program
+
+    def _add_new(self, thorough: bool) -> None:
+        present = procfs.pids()
+        new = present - (set(self.live) if thorough else self._scanned_pids)
+        self._scanned_pids = present
+        for stat in procfs.descendants([self._anchor, *self.live], new):
+            self._add(stat)
 
     def _add(self, stat: procfs.Stat) -> None:
         if stat.pid in self.live or (stat.is_dead and stat.pid in self._evidence.processes):

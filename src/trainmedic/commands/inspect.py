@@ -53,8 +53,7 @@ def add_arguments(parser: Parser) -> None:
         type=seconds,
         default=GRACE_S,
         metavar="T",
-        help="with --kill, most time to save a checkpoint on SIGTERM "
-        f"(default: {GRACE_S:g}s)",
+        help=f"with --kill, most time to save a checkpoint on SIGTERM (default: {GRACE_S:g}s)",
     )
     parser.add_argument("pid", type=_parse_pid, metavar="PID", help="any process of the job")
 

@@ -11,6 +11,7 @@ import signal
 import struct
 import time
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from trainmedic import debug
@@ -182,6 +183,15 @@ def descendants(ancestors: Collection[int], among: Collection[int]) -> Iterator[
         for child in children.pop(parents.pop(), ()):
             yield child
             parents.append(child.pid)
+
+
+def is_childless(pid: int) -> bool:
+    """Return whether a process surely has no child. Some kernels do not tell."""
+    lists = [f"/proc/{pid}/task/{tid}/children" for tid in thread_ids(pid)]
+    try:
+        return bool(lists) and not any(Path(children).read_bytes() for children in lists)
+    except OSError:
+        return False
 
 
 def thread_ids(pid: int) -> list[int]:
