@@ -7,14 +7,14 @@ import pytest
 from msgspec.structs import replace
 from scenes import Scene, c10d, user
 
-from trainmedic.collect.progress import ProgressTimes
+from trainmedic.collect import progress
 from trainmedic.diagnose.finding import Case
 from trainmedic.evidence import Counters, Ending, Evidence, Sample, Snapshot, Thread
 from trainmedic.evidence.decisions import ProgressStatus
 from trainmedic.supervise import early_sampling
 from trainmedic.supervise.early_sampling import EarlySampling
 from trainmedic.supervise.options import Options
-from trainmedic.supervise.policy import StallClock
+from trainmedic.supervise.policy import USUAL_GAP_COUNT, StallClock
 from trainmedic.supervise.stall_evaluator import StallEvaluator
 from trainmedic.supervise.stall_watcher import StallWatcher
 
@@ -87,15 +87,16 @@ class Sampling:
 
     def __init__(self, monkeypatch, scene):
         self.now = 1000.0
-        monkeypatch.setattr(early_sampling, "time", SimpleNamespace(monotonic=lambda: self.now))
-        self.progress = ProgressTimes()
+        for module in (early_sampling, progress):
+            monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
+        self.progress = progress.ProgressTimes()
         tracker = SimpleNamespace(case=case_of(scene), partial_stall=SimpleNamespace(group=None))
         self.early = EarlySampling(tracker, self.progress)
 
     def turns_in_silence(self, seconds, is_reported=True):
         """The job moves, and is then silent. Returns how far into that silence each turn came."""
         if is_reported:
-            self.progress.reported = self.now
+            self.progress.record_report(self.now)
         self.early.note_pause(0.25)
         began, turns = self.now, []
         for hundredths in range(1, round(100 * seconds) + 1):
@@ -123,19 +124,18 @@ def test_an_answer_that_shows_earlier_progress_does_not_put_the_turn_off(samplin
     assert sampling.turns_in_silence(1, is_reported=False) == [pytest.approx(0.05, abs=0.011)]
 
 
-@pytest.mark.parametrize(("silence_s", "borrowed"), [(0.3, 0), (0.4, 2), (0.6, 4)])
-def test_early_samples_are_rationed(sampling, silence_s, borrowed):
-    turns = sum(len(sampling.turns_in_silence(silence_s)) for _ in range(round(600 / silence_s)))
+def test_early_samples_are_rationed(sampling):
+    turns = sum(len(sampling.turns_in_silence(1)) for _ in range(600))
 
-    assert turns == early_sampling.IN_A_ROW - 1 + borrowed + 600 / early_sampling.ONE_EVERY_S
+    assert turns == early_sampling.IN_A_ROW - 1 + 600 / early_sampling.ONE_EVERY_S
 
 
-@pytest.mark.parametrize(("usual_s", "turn_s"), [(0.3, 0.35), (0.4, 0.5)])
-def test_the_silences_of_every_step_leave_a_turn_for_a_hang(sampling, usual_s, turn_s):
-    for _ in range(30):
-        sampling.turns_in_silence(usual_s)
+@pytest.mark.parametrize("usual_s", [0.3, 0.5])
+def test_the_silences_of_every_step_take_few_turns_and_leave_one_for_a_hang(sampling, usual_s):
+    turns = sum(len(sampling.turns_in_silence(usual_s)) for _ in range(200))
 
-    assert sampling.turns_in_silence(5) == [turn_s]
+    assert turns == USUAL_GAP_COUNT
+    assert sampling.turns_in_silence(5) == [pytest.approx(1.2 * usual_s, abs=0.011)]
 
 
 def test_slow_steps_rule_out_an_early_sample_and_a_slow_start_does_not(monkeypatch):

@@ -311,8 +311,7 @@ def _update_process(process: Process, message: messages.Message, progress: Progr
         case messages.Progress():
             process.handles_ctrl_c = message.handles_ctrl_c
             progress.record_counters(process, message.counters)
-            # A time namespace may have put its clock ahead.
-            progress.reported = max(progress.reported, min(message.time, time.monotonic()))
+            progress.record_report(message.time)
         case messages.MembershipChange():
             process.membership = message.membership
             if message.membership.state == "joining":

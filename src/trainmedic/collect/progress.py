@@ -1,11 +1,13 @@
 """When the job and each of its processes last made progress, as their probes report it."""
 
 import time
+from collections import deque
 
 from trainmedic.collect.messages import Answer
 from trainmedic.evidence import Counters, Process
 
 RESTED_S = 5.0
+SAME_ROUND_S = 0.1  # ranks that are in step report within this of each other
 
 
 class ProgressTimes:
@@ -14,6 +16,7 @@ class ProgressTimes:
     def __init__(self) -> None:
         self.latest: float | None = None  # of any kind, anywhere in the job
         self.reported = 0.0  # when a probe last sent its counters unasked, as it does in training
+        self.report_gaps_s: deque[float] = deque(maxlen=64)  # between the latest rounds of those
         # By pid, its last step, backward pass or operation: what it cannot do while it waits for
         # its peers.
         self.trained: dict[int, float] = {}
@@ -29,6 +32,13 @@ class ProgressTimes:
         self.latest = process.progressed = now
         if is_training:
             self.trained[process.pid] = now
+
+    def record_report(self, sent: float) -> None:
+        """Note when a probe has sent its counters unasked."""
+        sent = min(sent, time.monotonic())  # a time namespace may have put its clock ahead
+        if sent - self.reported > SAME_ROUND_S:
+            self.report_gaps_s.append(sent - self.reported)
+        self.reported = max(self.reported, sent)
 
     def record_counters(self, process: Process, counters: Counters) -> None:
         """Keep the counters, and count them as progress, if any has risen."""

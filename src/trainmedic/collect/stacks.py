@@ -149,8 +149,8 @@ async def native_stacks(pid: int) -> dict[int, tuple[NativeFrame, ...]]:
     by_own_tid = {procfs.namespace_tid(pid, tid): tid for tid in procfs.thread_ids(pid)}
     unwind = str(Path(__file__).with_name("unwind.py"))
     pids = str(pid), str(procfs.namespace_tid(pid, pid))
-    # -I keeps the script's neighbours from shadowing modules, and -S spares start-up hooks.
-    command = [sys.executable, "-I", "-S", unwind, *pids, *filter(None, sys.path)]
+    # -S spares it the start-up hooks of installed packages.
+    command = [sys.executable, "-S", unwind, *pids, *filter(None, sys.path)]
     output = await _run(command, NATIVE_DEADLINE_S)
     stacks = msgspec.json.decode(output, type=dict[int, tuple[NativeFrame, ...]])
     return {by_own_tid.get(tid, tid): stack for tid, stack in stacks.items()}

@@ -11,15 +11,15 @@ import time
 from trainmedic.collect.progress import ProgressTimes
 from trainmedic.diagnose.hangs.proof import Proof
 from trainmedic.evidence import Process, Snapshot
-from trainmedic.supervise.policy import StallClock
+from trainmedic.supervise.policy import USUAL_GAP_COUNT, StallClock
 from trainmedic.supervise.progress_tracker import ProgressTracker
 
 QUICK_GAP_S = 0.6  # a job whose usual pauses are longer would mostly be sampled in one of those
 # An early sample may cost a healthy job milliseconds. Start-up has several pauses in a row.
 ONE_EVERY_S, IN_A_ROW = 30.0, 8
-# A longer silence may borrow more turns, so that the short ones of every step leave it some.
-SILENCES_S, BORROWED_TURNS = (0.25, 0.35, 0.5), 2
+SHORTEST_SILENCE_S = 0.25  # a probe reports at most five times a second
 LONGEST_SILENCE_S = 0.75  # by then the usual snapshot is near
+UNUSUAL_FACTOR = 1.2
 PULSE_DEADLINE_S = 0.1
 HEAD_START_S = 1.2  # from an early snapshot until the usual two would have been taken
 IDLE_BYTES = 2**14  # written between two snapshots: more than a poll of the store takes
@@ -56,10 +56,14 @@ class EarlySampling:
         is_quick = self._clock.usual_gap_s <= QUICK_GAP_S
         if tracker.partial_stall.group or not (is_quick and ranks and all(map(_is_sound, ranks))):
             return math.inf
-        for number, silence_s in enumerate(SILENCES_S):
-            if began + silence_s + number * BORROWED_TURNS * ONE_EVERY_S >= self._allowed_at:
-                return began + silence_s
-        return math.inf
+        due_at = began + self._unusual_silence_s()
+        return due_at if due_at >= self._allowed_at else math.inf
+
+    def _unusual_silence_s(self) -> float:
+        """Return a silence longer than those of every step, which would use up the turns."""
+        gaps_s = sorted(gap for gap in self._progress.report_gaps_s if gap < LONGEST_SILENCE_S)
+        usual_s = gaps_s[-USUAL_GAP_COUNT] if len(gaps_s) >= USUAL_GAP_COUNT else 0.0
+        return max(SHORTEST_SILENCE_S, UNUSUAL_FACTOR * usual_s)
 
     def take_turn(self) -> bool:
         """Return whether to sample the present silence now."""
