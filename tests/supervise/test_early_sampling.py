@@ -130,6 +130,12 @@ def test_early_samples_are_rationed(sampling):
     assert turns == early_sampling.IN_A_ROW - 1 + 600 / early_sampling.ONE_EVERY_S
 
 
+def test_a_silence_counts_from_when_progress_was_learnt_and_not_from_the_tick(sampling):
+    sampling.progress.latest = sampling.now - 0.125
+
+    assert sampling.turns_in_silence(1, is_reported=False) == [0.13]
+
+
 @pytest.mark.parametrize("usual_s", [0.3, 0.5])
 def test_the_silences_of_every_step_take_few_turns_and_leave_one_for_a_hang(sampling, usual_s):
     turns = sum(len(sampling.turns_in_silence(usual_s)) for _ in range(200))

@@ -41,7 +41,7 @@ class EarlySampling:
         now = time.monotonic()
         # Soon after a report, an answer to a question may only show what came before the silence.
         if now - self._progress.reported > LONGEST_SILENCE_S:
-            self._moved_at = now
+            self._moved_at = self._progress.latest or now
         if any(rank.counters.backwards for rank in self._tracker.case.rank_map.mains):
             self._clock.stalled_s = stalled_s
             self._clock.note_progress()
