@@ -259,3 +259,31 @@ def test_a_sticky_cuda_error_is_found_if_the_watchdog_aborts_first(version):
     text = without(r"^\[rank1\]: |Assertion", recorded("device_assert", version))
 
     assert outcome(explain_text(text)) == ("cuda-device-assert", [1])
+
+
+# Logs of the drills on an H100, from `benchmarks/drills.py --nccl`
+
+ON_GPU = {
+    "debug_check": ("collective-mismatch", [0]),
+    "mismatch": ("collective-mismatch", [2]),
+    "device_assert": ("cuda-device-assert", [2]),
+    "stuck": ("collective-timeout", [2]),
+    "segfault": ("native-crash", [0]),
+    "section_timeout": ("rank-stuck", []),  # ft_launcher's SIGTERM only ended the hang
+}
+
+
+@pytest.mark.parametrize("name", ON_GPU)
+def test_a_log_from_a_real_gpu(name):
+    assert outcome(explain(LOGS / f"gpu/{name}.log")) == ON_GPU[name]
+
+
+def test_the_debug_checks_odd_rank_gets_its_own_line():
+    assert is_at_the_fault(explain(LOGS / "gpu/debug_check.log").locations[0])
+
+
+@pytest.mark.parametrize("prefix", ["", r"^\d: "])
+def test_a_victims_native_stack_is_not_taken_for_the_crashs(prefix):
+    text = re.sub(prefix, "", (LOGS / "gpu/segfault.log").read_text(), flags=re.MULTILINE)
+
+    assert explain_text(text).native == Native("SIGSEGV", None, None)

@@ -93,7 +93,8 @@ def _explain_failure(root: LoggedFailure, job: JobLogs) -> LogFinding:
     lost_peer = root.role is Role.PEER and root.cause == "unknown"
     if lost_peer and (early_exit := failed_job.explain_early_exit(root, job)):
         return early_exit
-    if underlying := _hang_behind(root, job) or _divergence_behind(root, job):
+    underlying = _hang_behind(root, job) or _divergence_behind(root, job)
+    if underlying := underlying or _odd_rank_behind(root, job):
         underlying.cite("Then", root)
         return underlying
     finding = failed_job.explain(root, job)
@@ -127,6 +128,15 @@ def _waits_follow(stop: LoggedFailure, job: JobLogs) -> bool:
     # A shell's bare "Terminated" may be about any of its children.
     is_for_whole_job = stop.signature or stop.signal == "SIGINT"
     return bool(is_for_whole_job and waits) and all(map(stop.is_before, waits))
+
+
+def _odd_rank_behind(root: LoggedFailure, job: JobLogs) -> LogFinding | None:
+    """Return the finding on who is out of step, where every rank has raised the same mismatch."""
+    finding = collectives.explain_mismatch(job) if root.cause == "collective-mismatch" else None
+    if finding is None or not finding.blamed_ranks:
+        return None
+    _add_suspects_line(finding, [*job.recent(LoggedException)])
+    return finding
 
 
 def _divergence_behind(root: LoggedFailure, job: JobLogs) -> LogFinding | None:

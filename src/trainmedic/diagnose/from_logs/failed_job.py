@@ -1,6 +1,7 @@
 """Makes the finding for a job that failed: who had the root cause, and what followed from it."""
 
 import re
+from itertools import pairwise
 
 from trainmedic.diagnose import call_stacks
 from trainmedic.diagnose.facts import Hint, Outcome, UsualAdvice
@@ -271,11 +272,24 @@ def _add_native_crash(
 
 def _nearby_endings(root: LoggedFailure, job: JobLogs) -> list[LoggedExit | Backtrace]:
     nearby = root.log.entries[max(root.index - 3, 0) : root.index + 4]
-    endings = [entry for entry in nearby if isinstance(entry, LoggedExit | Backtrace)]
+    endings = [
+        entry
+        for before, entry in pairwise([root.entry, *nearby])
+        if isinstance(entry, LoggedExit | Backtrace) and not _is_anothers_stack(entry, before, root)
+    ]
     if isinstance(root.entry, LoggedExit) and with_role(job.failures, *OF_VICTIMS):
         # The stack of a victim's C++ exception stands right above the launcher's summary.
         return [entry for entry in endings if entry.signal]
     return endings
+
+
+def _is_anothers_stack(entry: LoggedExit | Backtrace, before: Entry, root: LoggedFailure) -> bool:
+    """Return whether it is the C++ stack of an error, such as a victim's, and not of the crash."""
+    if not isinstance(entry, Backtrace) or entry.signal:
+        return False
+    if isinstance(before, LoggedMessage) and root.signal not in (None, "SIGABRT"):
+        return True
+    return None not in (entry.rank, root.rank) and entry.rank != root.rank
 
 
 def _first_native_stack(entries: list[Entry]) -> tuple[NativeFrame, ...]:

@@ -121,6 +121,8 @@ class BacktraceParser:
         return self._builder.add(Backtrace, line, signal=signal)
 
     def _continued_by(self, line: LogLine) -> Backtrace | None:
+        if "frame #0: c10::Error::" in line.text:  # it begins the stack of an exception
+            return None
         backtrace, last_line = self._open.get(line.origin, (None, 0))
         max_gap = _FRAME_GAP if backtrace and backtrace.native else _FIRST_FRAME_GAP
         return backtrace if line.number - last_line <= max_gap else None

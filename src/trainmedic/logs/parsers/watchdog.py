@@ -1,5 +1,6 @@
-"""Parses what NCCL's watchdog says of a collective that timed out, and of each rank's progress."""
+"""Parses what NCCL's watchdog and torch's debug check say of a rank's collectives."""
 
+import math
 import re
 
 from trainmedic.evidence import Frame
@@ -18,6 +19,12 @@ _WORK = re.compile(
 _STATUS = re.compile(
     r"ast enqueued (?:NCCL )?work: (-?\d{1,12}), (?:last started work: [^,]{1,80}, )?"
     r"last completed (?:NCCL )?work: (-?\d{1,12})"
+)
+# Under TORCH_DISTRIBUTED_DEBUG=DETAIL. The first of the two ranks in the message is the writer.
+_FINGERPRINT = re.compile(
+    r"on ranks\. Rank (?P<member>\d{1,6}) is running collective: CollectiveFingerPrint\("
+    r"SequenceNumber=(?P<number>\d{1,12}),? ?OpType=(?P<kind>\w{1,40})[,)]"
+    r"(?: TensorShape=\[(?P<shape>[\d, ]{0,100})\],)?"
 )
 _GROUP = re.compile(
     r"\[(?:(?:PG ID \d+ )?PG (?:GUID )?(\w{1,64}) ?(?:\([^)]{0,80}\))? )?Rank (\d{1,6})\]"
@@ -46,6 +53,8 @@ class WatchdogParser:
             self._read_work(line, work)
         elif "ast enqueued" in text and (status := _STATUS.search(text)):
             self._read_status(line, enqueued=int(status[1]), completed=int(status[2]))
+        elif "FingerPrint(" in text and (fingerprint := _FINGERPRINT.search(text)):
+            self._read_fingerprint(line, fingerprint)
         elif "[TC]" in text and (timeout := _NCCL2_TIMEOUT.search(text)):
             self._builder.add(LoggedCollective, line, member=int(timeout[1]), group=timeout[2])
         elif "Stack trace of the failed collective:" in text:
@@ -85,6 +94,17 @@ class WatchdogParser:
             entry.size = int(work["size"])
         if "terminated with exception" not in line.text:
             self._awaiting_stack.setdefault(line.origin.rank, []).append(entry)
+
+    def _read_fingerprint(self, line: LogLine, fingerprint: re.Match[str]) -> None:
+        member, kind = int(fingerprint["member"]), fingerprint["kind"].strip("_").lower()
+        if line.origin.rank != member:  # a launcher repeats it, or it is of some subgroup
+            return
+        number = int(fingerprint["number"])
+        entry = self._builder.add(
+            LoggedCollective, line, group="0", member=member, number=number, kind=kind
+        )
+        if fingerprint["shape"] is not None and normal_kind(kind) in SAME_INPUT_SIZE:
+            entry.size = math.prod(map(int, re.findall(r"\d+", fingerprint["shape"])))
 
     def _is_repeated_by_runtime(
         self, line: LogLine, group: str | None, member: int | None, number: int

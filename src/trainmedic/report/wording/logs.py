@@ -223,7 +223,7 @@ def _standstill(fact: facts.StandstillSummary, case: Case) -> str:
 
 @dispatch.phrase.register
 def _issued(fact: facts.IssuedCollective, case: Case) -> str:
-    unit = f"{fact.dtype} elements".lstrip()
+    unit = f"{fact.dtype} element{'s' * (fact.elements != 1)}".lstrip()
     size = f" of {fact.elements:,} {unit}" if fact.elements else ""
     return f"issued {fact.kind}{size} as number {fact.number}"
 
