@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import itertools
 import os
 import signal
 import sys
@@ -95,10 +96,8 @@ def _chosen_options(parsed: argparse.Namespace) -> dict[str, Any]:
 
 def _after_last_off(urls: Sequence[str]) -> tuple[str, ...]:
     """Return the URLs to notify. `off` takes back all before it."""
-    kept: list[str] = []
-    for url in urls:
-        kept = [] if url.strip() == "off" else [*kept, url]
-    return tuple(kept)
+    newest_first = itertools.takewhile(lambda url: url.strip() != "off", reversed(urls))
+    return tuple(newest_first)[::-1]
 
 
 def _die_of(number: int) -> int:

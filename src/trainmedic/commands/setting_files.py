@@ -23,7 +23,7 @@ _TOOL_TABLE = r"""(?m)^[ \t\[]*["']?tool["']?[ \t]*[\]=]"""
 _KEY = r"""(?<![\w-])([\w-]{1,40})["']?[ \t]*[=:]"""
 
 
-class Damage(NamedTuple):
+class ParseFailure(NamedTuple):
     """Why a file cannot be parsed, and the words in it that look like keys."""
 
     problem: str
@@ -36,7 +36,7 @@ class SettingsFile(NamedTuple):
     path: Path
     values: dict[str, Any]
     other_writers: str | None  # who else can change it, in words; None if only we and root can
-    damage: Damage | None = None  # then it has no values
+    damage: ParseFailure | None = None  # then it has no values
 
 
 def read_all() -> list[SettingsFile]:
@@ -154,7 +154,7 @@ def _make_file(path: Path, table: object, status: os.stat_result) -> SettingsFil
 
 def _make_damaged_file(path: Path, text: str, error: Error) -> SettingsFile:
     keys = frozenset(re.findall(_KEY, text.replace("\0", "")))
-    return SettingsFile(path.absolute(), {}, None, Damage(str(error), keys))
+    return SettingsFile(path.absolute(), {}, None, ParseFailure(str(error), keys))
 
 
 def _has_other_owner(status: os.stat_result) -> bool:
