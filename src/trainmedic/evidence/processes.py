@@ -82,7 +82,7 @@ class Ending(Struct, omit_defaults=True):
     by_trainmedic: bool = False
 
 
-class GroupAlias(Struct, frozen=True, array_like=True):
+class GroupAlias(Struct, frozen=True, array_like=True, gc=False):
     """The true identity of a group that has an alias in a process's samples."""
 
     alias: str

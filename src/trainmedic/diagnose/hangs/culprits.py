@@ -22,10 +22,11 @@ def group_alike(versions: Mapping[int, Collective]) -> dict[int, Hashable]:
     by_elements = any(
         version.size is None and version.elements is not None for version in versions.values()
     )
-    return {
-        rank: (family(backend, kind), elements if by_elements else size)
-        for rank, (backend, kind, size, elements) in versions.items()
+    keys = {
+        one: (family(one.backend, one.kind), one.elements if by_elements else one.size)
+        for one in set(versions.values())
     }
+    return {rank: keys[version] for rank, version in versions.items()}
 
 
 def outside_majority(choices: Mapping[int, Hashable], voters: int | None = None) -> set[int]:

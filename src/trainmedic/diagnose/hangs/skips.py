@@ -35,7 +35,7 @@ def skippers(world: World, snapshot: Snapshot) -> dict[int, Skip]:
         for rank, process in world.ranks.items()
         if process.counters.forwards
     }
-    if len(skips_by_rank) < 2:
+    if len(skips_by_rank) < 2 or not any(skips_by_rank.values()):
         return {}
     fewest = min(map(len, skips_by_rank.values()))
     everywhere = set.intersection(*map(_pass_numbers, skips_by_rank.values()))
