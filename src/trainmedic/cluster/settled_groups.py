@@ -24,7 +24,7 @@ _ALIAS_PREFIX = "settled "
 _GroupKey = tuple[str, Spans]  # a name and members
 
 
-class _Label(NamedTuple):
+class _GroupLabel(NamedTuple):
     """What a group is to be called in a sample."""
 
     name: str
@@ -38,7 +38,7 @@ class _Label(NamedTuple):
 def give_aliases(evidence: Evidence) -> Evidence:
     """Return a node's evidence with an alias for each group in which a rank has nothing open."""
     processes = dict(evidence.processes)
-    labels: dict[int, dict[_GroupKey, _Label]] = {}  # by pid
+    labels: dict[int, dict[_GroupKey, _GroupLabel]] = {}  # by pid
     for pid, process in evidence.processes.items():
         samples = [taken.samples[pid] for taken in evidence.snapshots if pid in taken.samples]
         if aliases := _choose_aliases(process, samples):
@@ -96,11 +96,10 @@ def _is_idle(group: Group, sample: Sample) -> bool:
     return all(operation.done and not operation.timed_out for operation in operations)
 
 
-def _anonymous(alias: GroupAlias, samples: Sequence[Sample]) -> _Label:
+def _anonymous(alias: GroupAlias, samples: Sequence[Sample]) -> _GroupLabel:
     """Number the peers -1, -2 and so on, by their places, so that none is taken for a rank."""
-    has_messages = any(group.posted for one in samples for group in _groups(one, alias.name))
-    peers = packing.from_spans(alias.spans) if has_messages else ()
-    return _Label(alias.alias, (), {rank: ~place for place, rank in enumerate(peers)})
+    peers = _peers(samples, alias.name, alias.spans)
+    return _GroupLabel(alias.alias, (), {rank: ~place for place, rank in enumerate(peers)})
 
 
 # On the leader
@@ -108,6 +107,8 @@ def _anonymous(alias: GroupAlias, samples: Sequence[Sample]) -> _Label:
 
 def resolve_aliases(evidence: Evidence) -> Evidence:
     """Return merged evidence in which only settled groups have aliases, and use `evidence` up."""
+    if not any(process.aliases for process in evidence.processes.values()):
+        return evidence
     settled = _find_settled(evidence)
     named: dict[int, tuple[tuple[str, str, Spans], ...]] = {}  # by pid
     for pid, process in evidence.processes.items():
@@ -130,7 +131,7 @@ def resolve_aliases(evidence: Evidence) -> Evidence:
         samples = {pid: resolve(pid, sample) for pid, sample in snapshot.samples.items()}
         return replace(snapshot, samples=samples)
 
-    return packing.with_snapshots(evidence, resolve_all) if named else evidence
+    return packing.with_snapshots(evidence, resolve_all)
 
 
 def _find_settled(evidence: Evidence) -> set[int]:
@@ -211,10 +212,8 @@ def _resolve(sample: Sample, named: Iterable[tuple[str, str, Spans]]) -> Sample:
     """Put these names back, and keep the rules from comparing any two groups with one alias."""
     labels = {}
     for alias, name, spans in named:
-        members = packing.from_spans(spans)
-        has_messages = any(group.posted for group in _groups(sample, alias))
-        peers = {~place: rank for place, rank in enumerate(members)} if has_messages else {}
-        labels[alias] = _Label(name, members, peers)
+        peers = {~place: rank for place, rank in enumerate(_peers([sample], alias, spans))}
+        labels[alias] = _GroupLabel(name, packing.from_spans(spans), peers)
     sample = _relabel(sample, labels)
     settled = {group.name for group in sample.groups if group.name.startswith(_ALIAS_PREFIX)}
     if not (settled and sample.collectives):
@@ -236,12 +235,20 @@ def _groups(sample: Sample, name: str) -> list[Group]:
     return [group for group in sample.groups if group.name == name]
 
 
+def _peers(samples: Iterable[Sample], name: str, spans: Spans) -> tuple[int, ...]:
+    """Return the members of a group that has messages. Most large groups have none."""
+    if any(group.posted for sample in samples for group in _groups(sample, name)):
+        return packing.from_spans(spans)
+    return ()
+
+
 def _operations(sample: Sample, group: str) -> list[Operation]:
-    operations = sample.collectives.operations if sample.collectives else ()
-    return [operation for operation in operations if operation.group == group]
+    if sample.collectives is None:
+        return []
+    return [operation for operation in sample.collectives.operations if operation.group == group]
 
 
-def _relabel(sample: Sample, labels: Mapping[str, _Label]) -> Sample:
+def _relabel(sample: Sample, labels: Mapping[str, _GroupLabel]) -> Sample:
     """Return a sample with some of its groups, by their present names, labelled anew."""
     recorded, calls = sample.collectives, sample.calls
     if not (labels and recorded):
@@ -258,8 +265,9 @@ def _relabel(sample: Sample, labels: Mapping[str, _Label]) -> Sample:
     def relabel_operation(operation: Operation) -> Operation:
         if (label := labels.get(operation.group)) is None:
             return operation
-        peer = None if operation.peer is None else label.peers.get(operation.peer, operation.peer)
-        return replace(operation, group=label.name, peer=peer)
+        if operation.peer is not None and operation.peer in label.peers:
+            return replace(operation, group=label.name, peer=label.peers[operation.peer])
+        return replace(operation, group=label.name)
 
     def relabel_calls(of_group: GroupCalls) -> GroupCalls:
         if (label := labels.get(of_group.group)) is None:

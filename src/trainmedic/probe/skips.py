@@ -145,8 +145,10 @@ def _on_forward(module: Any, output: Any, is_synced: bool = True) -> _ForwardPas
     forward.counts, forward.is_synced = counts, is_synced
     site = trail.find_site("forward", HOOK_FRAMES)
     forward.stack = site.stack or frames.trim(frames.current_stack())
-    is_tensor = type(output) is _tensor_class
-    forward.output_samples = _sample_tensor(output) if is_tensor else _sample_collection(output)
+    if type(output) is _tensor_class:
+        forward.output_samples = _sample_tensor(output)
+    else:
+        forward.output_samples = _sample_collection(output)
     history.last_pass = forward
     if is_synced:  # ranks may accumulate different numbers of micro-batches
         counters.count("forwards")

@@ -65,9 +65,8 @@ def _all_skips(process: Process, snapshot: Snapshot) -> list[Skip]:
     sample = snapshot.samples.get(process.pid)
     latest = process.farewell and process.farewell.open_forward
     stack: Stack = ()
-    if sample and sample.threads:
-        latest = sample.open_forward
-        stack = training_threads.stack_of(sample) if latest else ()
+    if sample and sample.threads and (latest := sample.open_forward):
+        stack = training_threads.stack_of(sample)
     if latest and (latest.is_abandoned or _has_looped(latest.stack, stack)):
         return [*process.skips, latest]
     return process.skips
