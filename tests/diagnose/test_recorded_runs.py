@@ -7,8 +7,12 @@ from pathlib import Path
 
 import pytest
 from cuda_builds import BUILDS
+from msgspec.structs import replace
 
 from trainmedic import api
+from trainmedic.logs import catalogue
+from trainmedic.report import verdicts
+from trainmedic.storage.run_folder import RunFolder
 
 RUNS = Path(__file__).parents[1] / "recorded/runs"
 VERDICTS = {
@@ -50,3 +54,25 @@ def test_a_peer_that_left_is_seen_behind_collectives_that_were_never_marked_as_f
 
     assert (report.cause, report.certainty) == (cause, "proven")
     assert [culprit.rank for culprit in report.culprits] == [1]
+
+
+@pytest.mark.parametrize("late", [1, 4, 100])
+@pytest.mark.parametrize("name", ["groups_behind_item", "metric_against_gradients", "ring_of_receives"])
+def test_a_deadlock_reads_the_same_before_nccl2_has_retired_what_came_before_it(name, late):
+    evidence = RunFolder(RUNS / name / "cuda-new").read_evidence()
+    expected = verdicts.judge(evidence, catalogue.load())
+    samples = {id(sample): sample for snapshot in evidence.stall for sample in snapshot.samples.values()}
+    for sample in samples.values():
+        if sample.collectives:
+            operations = sample.collectives.operations
+            stale = [operation for operation in operations if operation.done][-late:]
+            operations = tuple(replace(one, done=False) if one in stale else one for one in operations)
+            sample.collectives = replace(sample.collectives, operations=operations)
+
+    report = verdicts.judge(evidence, catalogue.load())
+
+    assert (report.summary, report.details, report.locations) == (
+        expected.summary,
+        expected.details,
+        expected.locations,
+    )

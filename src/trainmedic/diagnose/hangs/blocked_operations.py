@@ -15,7 +15,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from trainmedic.diagnose import call_stacks
-from trainmedic.diagnose.hangs.rank_state import OnGpu, RankState, Wait
+from trainmedic.diagnose.hangs.rank_state import OnGpu, Operations, RankState, Wait
 from trainmedic.diagnose.hangs.wait_graph import Peers, PeerStatus, Ranks, RankSets, WaitGraph
 from trainmedic.evidence import Operation, collectives
 from trainmedic.iterables import group_by
@@ -85,6 +85,16 @@ class BlockedOperations:
             and (_is_awaited(state, operation) or self._is_broken(state, operation))
             for operation in (*wait.operations, *doubtful, *self._later.abandoned(state))
         )
+
+    def ahead_of_the_block(self, state: RankState) -> Operations:
+        """Return a rank's NCCL operations before its first blocked one, if all peers took part."""
+        unfinished = state.analysis.unfinished_on("nccl")
+        for count, operation in enumerate(unfinished):
+            if self._never_ends(state, operation):
+                return unfinished[:count]
+            if self._later.peers(state, operation).statuses != {PeerStatus.ISSUED}:
+                break
+        return ()
 
     def queued_for(self, state: RankState) -> RankSets:
         """Return the ranks whose part in what a rank waits for can never start."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from trainmedic.diagnose import call_stacks
 from trainmedic.diagnose.hangs.blocked_operations import BlockedOperations
-from trainmedic.diagnose.hangs.rank_state import RankState, SampleAnalysis, Wait
+from trainmedic.diagnose.hangs.rank_state import Operations, RankState, SampleAnalysis, Wait
 from trainmedic.diagnose.hangs.wait_graph import RankSets, WaitGraph, once_per_likeness
 from trainmedic.diagnose.rank_map import RankMap, end_time
 from trainmedic.evidence import Operation, Process, Sample, Snapshot, Thread
@@ -31,6 +31,8 @@ class Proof:
     lost: list[RankState]  # they are gone, and are waited for
     # By waiting rank: the peers whose part in its operation can never start.
     queued: dict[int, RankSets] = field(default_factory=dict)
+    # By pid: the unfinished operations that have no part in the hang, and may well have ended.
+    harmless: dict[int, Operations] = field(default_factory=dict)
 
     @property
     def timeouts_s(self) -> set[float]:
@@ -153,7 +155,9 @@ def _prove_deadlock(earlier: WaitGraph, later: WaitGraph, steady: set[int]) -> P
         return None
     awaited = later.union(map(once_per_likeness(later.awaited), doomed))
     lost = later.states_of(sorted(awaited & gone))
-    return Proof(later, doomed, lost, _queued_peers(later, blocked, doomed))
+    ahead = once_per_likeness(blocked.ahead_of_the_block)
+    harmless = {state.process.pid: ahead(state) for state in doomed if ahead(state)}
+    return Proof(later, doomed, lost, _queued_peers(later, blocked, doomed), harmless)
 
 
 def _find_stuck_ranks(

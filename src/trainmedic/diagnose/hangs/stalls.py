@@ -8,7 +8,7 @@ from trainmedic.diagnose import call_stacks
 from trainmedic.diagnose.facts import AllPresent, Hint, Outcome, RankActivities
 from trainmedic.diagnose.failures import first_failure, process_failure
 from trainmedic.diagnose.finding import Case, Finding, telling_frames
-from trainmedic.diagnose.hangs import divergence, mismatch, parents, stuck_ranks
+from trainmedic.diagnose.hangs import divergence, late_entries, mismatch, parents, stuck_ranks
 from trainmedic.diagnose.hangs.proof import Proof, prove
 from trainmedic.diagnose.hangs.rank_state import (
     OnGpu,
@@ -87,17 +87,35 @@ def _explain_world(case: Case, world: World, snapshots: list[Snapshot]) -> Hang:
     # The ranks of two jobs that name the same address may have been mixed up.
     is_ambiguous = sum(known.address == world.address for known in case.rank_map.worlds) > 1
     proof = None if is_ambiguous else prove(case.rank_map, graphs)
-    finding = look_behind_cleanup(case, graph, _find_cause(case, graphs, proof))
-    finding = divergence.look_back(graph, finding)
-
     return Hang(
-        finding,
+        _explain_graphs(case, *_without_harmless_operations(case, graphs, proof)),
         proof,
         is_waited_on=any(map(_verifiably_waits, graph.waiting.values())),
         awaited=[] if graph.unseen else processes_of(graph.roots or graph.alive),
         world=world,
         timeouts_s=_timeouts_s(graph),
     )
+
+
+def _without_harmless_operations(
+    case: Case, graphs: list[WaitGraph], proof: Proof | None
+) -> tuple[list[WaitGraph], Proof | None]:
+    """Return graphs in which the ranks wait in what blocks them, with the proof on those."""
+    if proof is None or not proof.harmless:
+        return graphs, proof
+    analyses: dict[int, SampleAnalysis] = {}
+    corrected = [
+        WaitGraph(graph.world, late_entries.finish(graph.snapshot, proof.harmless), analyses)
+        for graph in graphs
+    ]
+    if corrected_proof := prove(case.rank_map, corrected):
+        return corrected, corrected_proof
+    return graphs, proof
+
+
+def _explain_graphs(case: Case, graphs: list[WaitGraph], proof: Proof | None) -> Finding:
+    finding = look_behind_cleanup(case, graphs[-1], _find_cause(case, graphs, proof))
+    return divergence.look_back(graphs[-1], finding)
 
 
 def _find_cause(case: Case, graphs: list[WaitGraph], proof: Proof | None) -> Finding:

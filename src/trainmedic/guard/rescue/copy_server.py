@@ -25,7 +25,7 @@ class _Handle(ctypes.Structure):
     _fields_ = (("content", ctypes.c_ubyte * 64),)
 
 
-class Driver:
+class DriverCalls:
     """The calls of CUDA's driver that both ends make."""
 
     def __init__(self) -> None:
@@ -76,7 +76,7 @@ class Driver:
 def serve(bus_id: str) -> None:
     """Answer requests until the input ends or a call fails."""
     requests, answers = sys.stdin.buffer, sys.stdout.buffer
-    driver = Driver()
+    driver = DriverCalls()
     try:
         driver.enter_gpu(driver.find_gpu(bus_id))
         for request in iter(lambda: requests.read(REQUEST.size), b""):

@@ -101,7 +101,7 @@ class ProcessCopier:
     """Copies through a child process, which opens the GPU's memory by CUDA's IPC."""
 
     def __init__(self, device: Any) -> None:
-        self._driver = copy_server.Driver()
+        self._driver = copy_server.DriverCalls()
         bus_id = self._driver.enter_gpu(device.index)
         self._child = subprocess.Popen(
             [sys.executable, "-I", "-S", copy_server.__file__, bus_id],
