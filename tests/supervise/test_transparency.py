@@ -10,6 +10,7 @@ import termios
 
 import pytest
 from harness import TRAINMEDIC, wait_for
+from nodes import with_set_up
 
 COUNTS_SIGNALS = """
     import os, pathlib, signal
@@ -130,6 +131,15 @@ def test_a_signal_arrives_exactly_once(lab, send, number):
 
     assert run.finish().stdout.split() == [number.name.encode()]
     assert run.status == 0
+
+
+def test_a_signal_to_the_group_from_before_the_job_existed_is_passed_on(lab):
+    too_early = "import os, signal; from trainmedic.supervise import launch; output = launch.JobOutput"
+    too_early += "; launch.JobOutput = lambda: os.killpg(0, signal.SIGTERM) or output()"
+
+    run = lab.run(["sleep", "20"], prefix=with_set_up(too_early))
+
+    assert run.status == 128 + signal.SIGTERM
 
 
 def test_a_signal_that_reaches_the_group_twice_gets_no_further_copy(lab):

@@ -85,6 +85,11 @@ class GroupSignalDetector:
         self._matched[number] = time.monotonic()
         return True
 
+    def forget(self) -> None:
+        """Forget the signals so far. A job that starts now has had none of them."""
+        self._collect().clear()
+        self._matched.clear()
+
     def _collect(self) -> dict[int, float]:
         """Return the recent signals. Only a new process is rid of those that are pending."""
         now = time.monotonic()

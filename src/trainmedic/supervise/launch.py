@@ -120,6 +120,7 @@ def _run_attempt(state: RunState) -> int | None:
 def _start_job(
     state: RunState, start: AttemptStart, command: keeper.JobCommand
 ) -> keeper.StartedKeeper:
+    state.group_signals.forget()
     resource.setrlimit(resource.RLIMIT_NOFILE, state.open_files)
     try:
         started = keeper.start(command)
