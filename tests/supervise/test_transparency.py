@@ -142,6 +142,15 @@ def test_a_signal_to_the_group_from_before_the_job_existed_is_passed_on(lab):
     assert run.status == 128 + signal.SIGTERM
 
 
+@pytest.mark.parametrize("env", [{}, {"SLURM_JOB_ID": "7"}])
+def test_a_job_starts_in_a_working_folder_that_has_been_deleted(lab, env):
+    leave = "import os; os.mkdir('gone'); os.chdir('gone'); os.rmdir('../gone')"
+
+    run = lab.run(["echo", "alive"], env=env, prefix=with_set_up(leave))
+
+    assert (run.status, run.stdout) == (0, b"alive\n")
+
+
 def test_a_signal_that_reaches_the_group_twice_gets_no_further_copy(lab):
     """As Grid Engine sends it. Real-time signals are queued, so each copy shows."""
     run = lab.start(lab.python(COUNTS_SIGNALS))

@@ -5,6 +5,7 @@ import shutil
 import stat
 from pathlib import Path
 
+from trainmedic import debug
 from trainmedic.process import procfs
 from trainmedic.storage import DEFAULT_PARENT
 
@@ -28,10 +29,11 @@ def users_variables() -> dict[str, str]:
 
 def rescue_folder(run_folder: Path) -> Path:
     """Return where `guard.steps` is to keep the job's state between attempts."""
-    parent, job = DEFAULT_PARENT.absolute(), os.environ.get("SLURM_JOB_ID", "")
-    if job.isdecimal() and run_folder.absolute().parent == parent:
-        return parent / f"rescued-slurm-{job}"  # a requeue gets a new run folder
-    return run_folder.absolute() / "rescued"
+    folder, job = run_folder.absolute(), os.environ.get("SLURM_JOB_ID", "")
+    with debug.ignoring(FileNotFoundError):  # the working folder has been deleted
+        if job.isdecimal() and folder.parent == DEFAULT_PARENT.absolute():
+            return folder.parent / f"rescued-slurm-{job}"  # a requeue gets a new run folder
+    return folder / "rescued"
 
 
 def probe_obstacle() -> str | None:
