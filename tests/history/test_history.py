@@ -34,6 +34,7 @@ LINE = Location("/job/train.py", 27, "main", "loss = model(x)")
 @pytest.fixture(autouse=True)
 def home(lab, monkeypatch):
     monkeypatch.setenv("HOME", str(lab.folder))
+    monkeypatch.chdir(lab.folder)  # the checkout may hold runs, such as that of `make demo`
     for name in ("XDG_STATE_HOME", "TRAINMEDIC_HISTORY"):
         monkeypatch.delenv(name, raising=False)
 
