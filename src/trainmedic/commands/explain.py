@@ -12,6 +12,7 @@ from trainmedic.commands.parsing import Parser
 from trainmedic.errors import Error
 
 BAR_AFTER_S = 1.0
+HEAP_BYTES = 16 * 2**20
 SUMMARY = "name the cause of a failure from its logs, or from a run folder"
 EPILOG = """\
 examples:
@@ -50,6 +51,8 @@ def execute(parsed: argparse.Namespace) -> int:
 
     gc.freeze()
     gc.enable()
+    # Once glibc has freed this much at once, it stops returning each block's pages to the kernel.
+    bytes(HEAP_BYTES)
     paths = parsed.paths or [_latest_run(parsed)]
     with _progress_bar() as advance:
         verdict = api.explain(*paths, signatures=parsed.signatures, on_progress=advance)

@@ -17,7 +17,6 @@ _PARTIAL_LINE_BYTES = 2**10
 _FLOOD_BLOCKS = 16  # a keyword floods a log if it is in this many blocks in a row
 _MAX_FLOODS = 4  # each one compiles the search again
 _PIECES_AHEAD = 3
-_HEAP_BYTES = 16 * 2**20
 
 _Hits = dict[bytes, int]  # where each keyword first ends in a block
 
@@ -143,8 +142,6 @@ def _search_ahead(
     pieces: Iterator[tuple[Excerpt, bool]], finder: KeywordFinder
 ) -> Iterator[tuple[Excerpt, bool, _Hits]]:
     """Add the hits to each piece. A thread searches while the next pieces are read and counted."""
-    # Once glibc has freed this much at once, it stops returning each block's pages to the kernel.
-    bytes(_HEAP_BYTES)
     with ThreadPoolExecutor(1) as searcher:
 
         def start(data: bytes) -> Callable[[], _Hits]:
