@@ -8,6 +8,7 @@ whole process. Another process is not held up, so one is started then.
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import queue
 import subprocess
 import sys
@@ -117,8 +118,9 @@ class ProcessCopier:
             handle, offset = self._driver.share(chunk.data_ptr())
         except copy_server.DriverError as error:
             raise _refusal(f"{error}, as it does with expandable segments") from None
-        self._child.stdin.write(copy_server.REQUEST.pack(handle, offset, len(chunk)))
-        self._child.stdin.flush()
+        with contextlib.suppress(BrokenPipeError):  # the missing answer tells that it has ended
+            self._child.stdin.write(copy_server.REQUEST.pack(handle, offset, len(chunk)))
+            self._child.stdin.flush()
         problem = self._child.stdout.readline().decode().strip()
         if problem or self._child.stdout.readinto(memory_of(target)) != len(chunk):  # type: ignore[attr-defined]
             raise _refusal(problem or "it ended")
