@@ -88,10 +88,10 @@ def test_a_report_that_the_job_has_added_to_is_no_longer_ours(tmp_path):
 @pytest.mark.parametrize("order", [pytest.param((3, 4), marks=pytest.mark.drills), (4, 3)])
 def test_two_runs_at_once_lose_no_report(lab, order):
     runs = {}
-    for status in (3, 4):
+    for number, status in enumerate((3, 4), 1):
         job = f"touch up{status}; until [ -e end{status} ]; do sleep 0.05; done; exit {status}"
         runs[status] = lab.start(["sh", "-c", job], "--dir", "same", folder=False)
-        lab.wait_for_files(f"up{status}")
+        lab.wait_for_files(f"up{status}", f"same/.trainmedic/{number}.top")  # a job may start before its run's claim
 
     for status in order:
         (lab.folder / f"end{status}").touch()
