@@ -258,7 +258,7 @@ def _belongs_to_batch(entry: Entry, batch: list[Entry]) -> bool:
         return False
     if entry["retired"] or entry["state"] == "completed":
         # A member never finishes, but for the one that torch 2.11 joins a batch's reductions into.
-        return _name(entry).endswith("_coalesced") and _is_twin(entry, closing)
+        return _name(entry).endswith("_coalesced") and _has_same_ids(entry, closing)
     if len(batch) > 1 and entry["is_p2p"] != batch[-1]["is_p2p"]:
         return False  # the members are all messages, or all collectives
     if entry["collective_seq_id"] != closing["collective_seq_id"]:
@@ -266,7 +266,7 @@ def _belongs_to_batch(entry: Entry, batch: list[Entry]) -> bool:
     return not entry["is_p2p"] or bool(entry["p2p_seq_id"] == closing["p2p_seq_id"])
 
 
-def _is_twin(entry: Entry, other: Entry) -> bool:
+def _has_same_ids(entry: Entry, other: Entry) -> bool:
     return all(entry[field] == other[field] for field in ("collective_seq_id", "op_id"))
 
 

@@ -20,8 +20,8 @@ def find(readings: Readings) -> Crossing | None:
     """Return the first collective that ranks called from one site with different sizes."""
     for group in members.by_group(readings):
         for calls in _calls_from_one_site(group, readings.sites):
-            site = readings.sites[next(iter(calls.values())).site]
             if len({call.size for call in calls.values()}) > 1:
+                site = readings.sites[next(iter(calls.values())).site]
                 return _describe(group[0].world, site, calls)
     return None
 

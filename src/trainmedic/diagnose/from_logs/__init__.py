@@ -93,8 +93,10 @@ def _explain_failure(root: LoggedFailure, job: JobLogs) -> LogFinding:
     lost_peer = root.role is Role.PEER and root.cause == "unknown"
     if lost_peer and (early_exit := failed_job.explain_early_exit(root, job)):
         return early_exit
-    underlying = _hang_behind(root, job) or _divergence_behind(root, job)
-    if underlying := underlying or _odd_rank_behind(root, job):
+    underlying = (
+        _hang_behind(root, job) or _divergence_behind(root, job) or _odd_rank_behind(root, job)
+    )
+    if underlying:
         underlying.cite("Then", root)
         return underlying
     finding = failed_job.explain(root, job)

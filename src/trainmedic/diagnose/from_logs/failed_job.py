@@ -275,7 +275,7 @@ def _nearby_endings(root: LoggedFailure, job: JobLogs) -> list[LoggedExit | Back
     endings = [
         entry
         for before, entry in pairwise([root.entry, *nearby])
-        if isinstance(entry, LoggedExit | Backtrace) and not _is_anothers_stack(entry, before, root)
+        if isinstance(entry, LoggedExit | Backtrace) and not _is_stack_of_error(entry, before, root)
     ]
     if isinstance(root.entry, LoggedExit) and with_role(job.failures, *OF_VICTIMS):
         # The stack of a victim's C++ exception stands right above the launcher's summary.
@@ -283,7 +283,7 @@ def _nearby_endings(root: LoggedFailure, job: JobLogs) -> list[LoggedExit | Back
     return endings
 
 
-def _is_anothers_stack(entry: LoggedExit | Backtrace, before: Entry, root: LoggedFailure) -> bool:
+def _is_stack_of_error(entry: LoggedExit | Backtrace, before: Entry, root: LoggedFailure) -> bool:
     """Return whether it is the C++ stack of an error, such as a victim's, and not of the crash."""
     if not isinstance(entry, Backtrace) or entry.signal:
         return False

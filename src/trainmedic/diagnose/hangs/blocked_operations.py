@@ -86,7 +86,7 @@ class BlockedOperations:
             for operation in (*wait.operations, *doubtful, *self._later.abandoned(state))
         )
 
-    def ahead_of_the_block(self, state: RankState) -> Operations:
+    def before_first_blocked(self, state: RankState) -> Operations:
         """Return a rank's NCCL operations before its first blocked one, if all peers took part."""
         unfinished = state.analysis.unfinished_on("nccl")
         for count, operation in enumerate(unfinished):

@@ -155,7 +155,7 @@ def _prove_deadlock(earlier: WaitGraph, later: WaitGraph, steady: set[int]) -> P
         return None
     awaited = later.union(map(once_per_likeness(later.awaited), doomed))
     lost = later.states_of(sorted(awaited & gone))
-    ahead = once_per_likeness(blocked.ahead_of_the_block)
+    ahead = once_per_likeness(blocked.before_first_blocked)
     harmless = {state.process.pid: ahead(state) for state in doomed if ahead(state)}
     return Proof(later, doomed, lost, _queued_peers(later, blocked, doomed), harmless)
 
