@@ -1,7 +1,11 @@
 """A process dies of its first fatal signal, whatever its other threads do while the crash is held."""
 
+import asyncio
+import os
 import signal
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import pythons
@@ -9,6 +13,8 @@ from harness import TRAINMEDIC, marked_lines
 from no_ptrace import compile_denier
 from nodes import with_set_up
 from test_crashes import compile_cpp
+
+from trainmedic.collect import stacks
 
 NATIVE = """
     #include <csignal>
@@ -163,3 +169,38 @@ def test_an_uncaught_error_is_printed_while_a_crash_is_held(lab, head, fails):
 
     assert (run.status, run.report["cause"], run.stdout) == (134, "native-crash", b"")
     assert "\nZeroDivisionError: division by zero\n" in run.stderr
+
+
+def test_threads_that_never_rest_are_read_every_time_and_the_parent_sees_no_stop(lab, head, monkeypatch):
+    monkeypatch.setattr(stacks, "PYTHON_DEADLINE_S", 120)
+    source = head + CHURNS.replace("crash({number})", "print(flush=True)")
+    with subprocess.Popen(lab.python(source), stdout=subprocess.PIPE) as job:
+        try:
+            job.stdout.readline()
+            counts = [len(asyncio.run(stacks.paused_python_stacks(job.pid))) for _ in range(20)]
+            change = os.waitpid(job.pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+            status = Path(f"/proc/{job.pid}/status").read_text()
+        finally:
+            job.kill()
+
+    assert (counts, change) == ([3] * 20, (0, 0))
+    assert "TracerPid:\t0\n" in status
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="older Pythons do not record a thread's id")
+def test_a_rank_that_crashes_with_the_gil_is_not_held_for_its_probe(lab):
+    command = lab.python("""
+        import ctypes, threading, torch.distributed as dist
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        ctypes.string_at(8)  # <- fault
+    """)
+    wait_for_ever = (
+        "from trainmedic.collect import crashes, snapshots; "
+        "crashes.THREADS_DEADLINE_S = snapshots.ANSWER_DEADLINE_S = 3600"
+    )
+
+    run = lab.run(command, prefix=with_set_up(wait_for_ever))
+
+    run.assert_verdict("native-crash", script=command[1])
+    assert sorted(thread.get("main", False) for thread in crash_of(run)["threads"]) == [False, True]

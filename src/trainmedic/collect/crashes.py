@@ -19,11 +19,12 @@ from trainmedic.collect import probes, stacks
 from trainmedic.collect.deadline import until, within
 from trainmedic.collect.tree import ProcessTree
 from trainmedic.debug import ignoring
-from trainmedic.evidence import Crash, NativeFrame, Process
+from trainmedic.evidence import Crash, NativeFrame, Process, Thread
 from trainmedic.process import procfs
 
 MAX_DUMP_BYTES = 2**18
-DUMP_DEADLINE_S = 2.0
+DUMP_DEADLINE_S, THREADS_DEADLINE_S = 2.0, 1.0
+USUAL_ANSWER_S = 0.03
 _TRAMPOLINES = ("__restore_rt", "__kernel_rt_sigreturn")
 _TITLE = b"Fatal Python error: "
 _DESCRIPTIONS: dict[int, bytes] = {
@@ -43,11 +44,32 @@ class HeldCrash:
     crash: Crash
     connection: socket.socket
     tid: int | None = None  # of the thread that crashed, where the kernel tells
+    own_tid: int | None = None  # the same, as the process knows it
 
     async def find_thread(self) -> None:
-        """Set `tid`, once the crashed thread has blocked."""
+        """Set `tid` and `own_tid`, once the crashed thread has blocked."""
         await until(lambda: _writer_of_dump(self.process.pid), 0.5)
         self.tid = _writer_of_dump(self.process.pid)
+        self.own_tid = self.tid and procfs.namespace_tid(self.process.pid, self.tid)
+
+    async def ask_for_threads(self, links: probes.Probes) -> tuple[Thread, ...]:
+        """Return the Python threads if that takes no pause, and otherwise none."""
+        pid = self.process.pid
+        asking = asyncio.create_task(links.ask(pid, "threads", THREADS_DEADLINE_S))
+        await asyncio.wait([asking], timeout=USUAL_ANSWER_S)
+        if not asking.done() and (threads := await self._threads_if_gil_is_held()):
+            links.stop_waiting_for(pid)
+            return threads
+        answer = await asking
+        return answer.threads if answer else ()
+
+    async def _threads_if_gil_is_held(self) -> tuple[Thread, ...]:
+        """Return the Python threads if the crashed one has the GIL, so that none of them runs."""
+        with contextlib.suppress(stacks.StackError):
+            threads, holder = await stacks.dump(self.process.pid, THREADS_DEADLINE_S)
+            if holder and self.own_tid and holder.tid == self.own_tid:
+                return threads
+        return ()
 
     async def read_native(self) -> None:
         """Store the native stack that the signal interrupted. Raises StackError."""

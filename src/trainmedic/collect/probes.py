@@ -71,6 +71,11 @@ class _Link:
             self.socket.send(f"{question} {self.last_question}".encode())
         return answer
 
+    def drop_questions(self) -> None:
+        for answer in self.pending.values():
+            answer.set_result(None)
+        self.pending.clear()
+
 
 class Probes:
     """The links to all probes of the job. What they report goes into the `Process` records.
@@ -127,6 +132,12 @@ class Probes:
         """Return whether the process has a probe that answers questions."""
         return pid in self._links and self._links[pid].listening
 
+    def stop_waiting_for(self, pid: int) -> None:
+        """Take a probe for one that does not listen, until it answers after all."""
+        if link := self._links.get(pid):
+            link.listening = False
+            link.drop_questions()
+
     def io(self, pid: int) -> tuple[int, int]:
         """Return the bytes that a process has read and written, without its probe's reads."""
         read, written = procfs.io(pid)
@@ -167,7 +178,7 @@ class Probes:
         end = time.monotonic() + deadline_s
         while link.pending and time.monotonic() < end:
             await asyncio.wait(link.pending.values(), timeout=end - time.monotonic())
-        if not link.pending and self._links.get(link.pid) is link:
+        if link.listening and not link.pending and self._links.get(link.pid) is link:
             answer = link.send(question)
             await asyncio.wait([answer], timeout=deadline_s)
             if answer.done():
@@ -210,9 +221,7 @@ class Probes:
         self.echo_fds.pop(link.pid, None)
         self._poller.unregister(link.socket)
         link.socket.close()
-        for answer in link.pending.values():
-            answer.set_result(None)
-        link.pending.clear()
+        link.drop_questions()
 
     def _read_ready(self) -> None:
         for fd, _ in self._poller.poll(0, max(len(self._links), 1)):
@@ -263,6 +272,7 @@ class Probes:
             case messages.Echo():
                 self.echo_fds[link.pid] = message.fd
             case messages.Answer():
+                link.listening = True
                 self._handle_answer(link, process, message)
             case messages.Reading():
                 self.readings.add(process, message)

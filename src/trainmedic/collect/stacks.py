@@ -21,8 +21,9 @@ PYTHON_DEADLINE_S = 4.0
 NATIVE_DEADLINE_S = 6.0
 INNER_FRAMES, OUTER_FRAMES = 40, 20  # kept of a deep stack
 SAMPLES_PER_S = 100
-PAUSED_TRIES = 2  # a pause can catch a thread with a frame half made
+PAUSED_TRIES = 3  # a pause can catch a thread with a frame half made
 
+_DUMP = "dump --nonblocking --json"
 # By what py-spy, pystack or `unwind.py` prints. The first that matches counts.
 _REASONS = {
     "PID namespace cannot be entered": "its container's PID namespace cannot be entered",
@@ -78,22 +79,24 @@ async def python_stacks(pid: int) -> tuple[Thread, ...]:
 async def paused_python_stacks(pid: int) -> tuple[Thread, ...]:
     """Return the Python threads of a crashing process. Raises StackError.
 
-    Only a pause gives a true stack of a thread that runs, so that is tried first.
+    Only a pause gives a true stack of a thread that runs. py-spy's own comes too late: it looks
+    for the interpreter first, and does not recognise one whose stacks are changing.
     """
-    if not _is_uninterruptible(pid):
-        for _ in range(PAUSED_TRIES):
-            with contextlib.suppress(StackError):
-                return (await dump(pid, PYTHON_DEADLINE_S / PAUSED_TRIES, may_pause=True)).threads
-    return await python_stacks(pid)
+    pause = [sys.executable, "-I", "-S", str(Path(__file__).with_name("pause.py")), str(pid)]
+    command = [*pause, *_py_spy_command(pid, _DUMP)]
+    deadline_s = PYTHON_DEADLINE_S / 2
+    for _ in range(PAUSED_TRIES - 1):
+        with contextlib.suppress(StackError):
+            return _parse_dump(await _run(command, deadline_s)).threads
+    return _parse_dump(await _run(command, deadline_s)).threads
 
 
-async def dump(pid: int, deadline_s: float, may_pause: bool = False) -> PythonThreads:
-    """Return the Python threads of a process, and the holder of its GIL. Raises StackError.
+async def dump(pid: int, deadline_s: float) -> PythonThreads:
+    """Return the Python threads of a process, and the holder of its GIL. Raises StackError."""
+    return _parse_dump(await _run(_py_spy_command(pid, _DUMP), deadline_s))
 
-    With `may_pause` it hangs on a process in uninterruptible sleep.
-    """
-    options = "dump --json" if may_pause else "dump --nonblocking --json"
-    output = await _run_py_spy(pid, options, deadline_s)
+
+def _parse_dump(output: bytes) -> PythonThreads:
     try:
         listed = msgspec.json.decode(output, type=list[_SpyThread])
     except msgspec.DecodeError as error:
@@ -133,7 +136,7 @@ async def restless_threads(pid: int, seconds: int) -> set[int]:
         "record --nonblocking --idle --threads --format raw --output /dev/stdout "
         f"--rate {SAMPLES_PER_S} --duration {seconds}"
     )
-    output = await _run_py_spy(pid, options, seconds + 1.0)
+    output = await _run(_py_spy_command(pid, options), seconds + 1.0)
     # There is a line for each distinct stack.
     stack_counts = Counter(re.findall(rb"^thread \((\w+)\)", output, re.MULTILINE))
     return {int(thread, 0) for thread, count in stack_counts.items() if count > 1}
@@ -160,12 +163,12 @@ def _is_uninterruptible(pid: int) -> bool:
     return any(task.state == "D" for task in procfs.tasks(pid).values())
 
 
-async def _run_py_spy(pid: int, options: str, deadline_s: float) -> bytes:
+def _py_spy_command(pid: int, options: str) -> list[str]:
     beside = [sysconfig.get_path("scripts"), str(Path(sys.argv[0]).resolve().parent)]
     py_spy = shutil.which("py-spy", path=":".join(beside)) or shutil.which("py-spy")
     if py_spy is None:
         raise StackError("py-spy is not installed")
-    return await _run([py_spy, *options.split(), "--pid", str(procfs.readable_id(pid))], deadline_s)
+    return [py_spy, *options.split(), "--pid", str(procfs.readable_id(pid))]
 
 
 async def _run(command: list[str], deadline_s: float) -> bytes:

@@ -6,14 +6,13 @@ Every part of an attempt is given the `Job`, and finds there what all of them sh
 import asyncio
 import importlib
 import os
-import re
 import signal
 import socket
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 
 from trainmedic import debug
-from trainmedic.collect import libraries, secrets, snapshots, stacks, system
+from trainmedic.collect import libraries, secrets, snapshots, stacks, system, thread_dump
 from trainmedic.collect.crashes import CrashListener, HeldCrash, open_echo
 from trainmedic.collect.deadline import FOR_EVER, until, within
 from trainmedic.collect.installed import InstalledFiles
@@ -36,11 +35,7 @@ LAST_OUTPUT_CHARS = 16_000  # an abort's message can come with a long C++ backtr
 LOG_EVERY_S = 0.5
 SAME_FAILURE_S = 10.0
 UNWIND_QUEUE_S = 2.0  # when all ranks crash at once, the first native stacks are enough
-THREADS_DEADLINE_S, OTHER_CRASHES_S, OUTPUT_DEADLINE_S = 1.0, 10.0, 5.0
-
-_CRASHED_STACK = re.compile(r"Stack \(most recent call first\):\n((?: {2}.*\n)*)")
-_THREAD_HEADING = re.compile(r"^(?:Current thread|Thread) 0x", re.MULTILINE)
-_COMPARED_FRAMES = 20  # faulthandler and the other readers cut a deep stack in different places
+OTHER_CRASHES_S, OUTPUT_DEADLINE_S = 10.0, 5.0
 
 
 class Job:
@@ -163,7 +158,6 @@ class Job:
         self._being_read.add(pid)
         try:
             await held.find_thread()
-            crashed_tid = held.tid and procfs.namespace_tid(pid, held.tid)
             threads = await self._read_held(held)
         finally:
             self._being_read.discard(pid)
@@ -175,7 +169,7 @@ class Job:
         await until(lambda: not self._being_read, OTHER_CRASHES_S)
         debug.log("releasing pid %d", pid)
         own_dump = tracebacks.without_probe(await held.release())
-        dump = _add_threads(own_dump, threads, crashed_tid)
+        dump = thread_dump.add_threads(own_dump, threads, held.own_tid)
         tracebacks.read_dump(dump, crash)
         if crash.signal == signal.SIGABRT:
             crash.last_output = secrets.scrub_end(output, LAST_OUTPUT_CHARS)
@@ -194,12 +188,11 @@ class Job:
     async def _read_held(self, held: HeldCrash) -> tuple[Thread, ...]:
         """Read all that ends with the process, and return its Python threads if it has several."""
         pid = held.process.pid
-        asking = asyncio.create_task(self.probes.ask(pid, "threads", THREADS_DEADLINE_S))
+        asking = asyncio.create_task(held.ask_for_threads(self.probes))
         hooks = [hook(held.process) for hook in self.on_crash]
         await asyncio.gather(asking, self._read_native_stacks(held), *hooks)
-        answer = asking.result()
-        if answer and answer.threads:
-            return answer.threads
+        if threads := asking.result():
+            return threads
         if len(procfs.thread_ids(pid)) <= 1:
             return ()
         try:
@@ -230,58 +223,3 @@ def not_ended(processes: Iterable[Process]) -> list[Process]:
 
 def _hides_io_counts(pid: int) -> bool:
     return not procfs.read(f"/proc/{pid}/io") and procfs.stat(pid) is not None
-
-
-def _add_threads(dump: str, threads: Sequence[Thread], crashed_tid: int | None) -> str:
-    """Return the dump of the crashed thread as faulthandler would write it for all threads.
-
-    Neither the dump nor `threads` may have the probe's frames.
-    """
-    if not threads or _THREAD_HEADING.search(dump):
-        return dump
-    title, _, rest = dump.partition("\n\n")
-    stack = _CRASHED_STACK.match(rest)
-    crashed_frames = stack[1] if stack else ""
-    crashed = _find_crashed(threads, crashed_tid, crashed_frames)
-    blocks = []
-    if stack:
-        rest = rest[stack.end() :]
-        if not crashed:
-            blocks.append(stack[0])
-    for thread in sorted(threads, key=lambda thread: thread.main):
-        if thread is crashed:
-            blocks.append(
-                _thread_block("Current thread", thread, crashed_frames or _format_frames(thread))
-            )
-        else:
-            blocks.append(_thread_block("Thread", thread, _format_frames(thread)))
-    return f"{title}\n\n" + "\n".join(blocks) + rest
-
-
-def _find_crashed(threads: Sequence[Thread], tid: int | None, frames: str) -> Thread | None:
-    """Return the thread that crashed, or None if it runs no Python code.
-
-    Thread ids are not always known, and then the thread is known by its frames.
-    """
-    for thread in threads:
-        if tid and thread.tid == tid:
-            return thread
-    for thread in threads:
-        if frames and _innermost(_format_frames(thread)) == _innermost(frames):
-            return thread
-    return None
-
-
-def _innermost(frames: str) -> list[str]:
-    return frames.splitlines()[:_COMPARED_FRAMES]
-
-
-def _thread_block(kind: str, thread: Thread, frames: str) -> str:
-    return f"{kind} 0x{thread.ident:016x} (most recent call first):\n{frames}"
-
-
-def _format_frames(thread: Thread) -> str:
-    lines = (
-        f'  File "{frame.file}", line {frame.line} in {frame.function}\n' for frame in thread.stack
-    )
-    return "".join(lines).encode("ascii", "backslashreplace").decode()
