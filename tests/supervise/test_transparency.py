@@ -151,6 +151,16 @@ def test_a_job_starts_in_a_working_folder_that_has_been_deleted(lab, env):
     assert (run.status, run.stdout) == (0, b"alive\n")
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_to_the_group_just_before_the_fork_of_the_job_is_not_lost(lab, number):
+    too_early = "import os; from trainmedic.supervise import keeper; spawn = keeper._spawn"
+    too_early += f"; keeper._spawn = lambda job: os.killpg(0, {number:d}) or spawn(job)"
+
+    run = lab.run(["sleep", "20"], prefix=with_set_up(too_early))
+
+    assert run.status in (128 + number, -number)
+
+
 def test_a_signal_that_reaches_the_group_twice_gets_no_further_copy(lab):
     """As Grid Engine sends it. Real-time signals are queued, so each copy shows."""
     run = lab.start(lab.python(COUNTS_SIGNALS))

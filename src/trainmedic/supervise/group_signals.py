@@ -85,6 +85,15 @@ class GroupSignalDetector:
         self._matched[number] = time.monotonic()
         return True
 
+    def repeat_pending(self) -> None:
+        """Send this process the signals that the idle one holds.
+
+        A new child of the group calls this with them blocked. It has then had each of them once,
+        whether it was sent before the fork or after.
+        """
+        for number in pending_at(self._process.pid) if self._process else ():
+            os.kill(os.getpid(), number)
+
     def forget(self) -> None:
         """Forget the signals so far. A job that starts now has had none of them."""
         self._collect().clear()

@@ -21,6 +21,7 @@ from trainmedic import debug
 from trainmedic.process import procfs
 from trainmedic.supervise import forking, libc
 from trainmedic.supervise.front import Front, FrontMessage, shell_status
+from trainmedic.supervise.group_signals import GroupSignalDetector
 from trainmedic.supervise.job_output import JobOutput
 
 NAME = b"job-keeper"
@@ -43,6 +44,7 @@ class JobCommand(NamedTuple):
     environment: dict[str, str]
     output: JobOutput
     front: Front
+    group_signals: GroupSignalDetector
     grace_s: float
     not_for_keeper: Iterable[int]  # descriptors
     # Writes the report in the supervisor's place. It gets the job's status, or None if trainmedic
@@ -121,6 +123,12 @@ def _spawn(job: JobCommand) -> subprocess.Popen[bytes]:
     """Start the command as a shell would, which also runs a script that has no #! line."""
     stdout, stderr = job.output.job_ends
 
+    def take_signals() -> None:
+        job.group_signals.repeat_pending()
+        if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would swallow it
+        signal.pthread_sigmask(signal.SIG_SETMASK, job.front.signal_mask)
+
     def run(command: Sequence[str]) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
             command,
@@ -128,7 +136,7 @@ def _spawn(job: JobCommand) -> subprocess.Popen[bytes]:
             stdout=stdout,
             stderr=stderr,
             close_fds=False,  # MPI launchers pass descriptors down; ours are all close-on-exec
-            preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, job.front.signal_mask),
+            preexec_fn=take_signals,
         )
 
     try:

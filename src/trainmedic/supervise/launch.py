@@ -101,6 +101,7 @@ def _run_attempt(state: RunState) -> int | None:
         environment=variables,
         output=output,
         front=state.front,
+        group_signals=state.group_signals,
         grace_s=state.options.grace_s,
         not_for_keeper=[listener.fileno() for listener in listeners],
         write_report=functools.partial(_save_abandoned, state, start),
