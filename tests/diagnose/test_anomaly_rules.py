@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from trainmedic.diagnose.anomalies import crossings, drift, members, nonfinite, sizes
+from trainmedic.diagnose.anomalies import arguments, crossings, drift, members, nonfinite
 from trainmedic.diagnose.anomalies.call_order import SourceFile
 from trainmedic.evidence import Counters, Frame
 from trainmedic.evidence.anomalies import Nonfinite, Onset
@@ -25,7 +25,7 @@ def member(rank, created_s=0.0, updated_s=9.0, **samples):
     return MemberReadings(WORLD, rank, GroupIdentity("0", 0, created_s), updated_s, **samples)
 
 
-# Sizes
+# Sizes and reductions
 
 
 def find_resized(*calls_by_rank, kind="all_reduce", backend="nccl"):
@@ -35,7 +35,7 @@ def find_resized(*calls_by_rank, kind="all_reduce", backend="nccl"):
         member(rank, calls=[SampledCall(backend, number, 0, -1, 0, size) for number, size in [(0, 8), *calls, (99, 8)]])
         for rank, calls in enumerate(calls_by_rank)
     ]
-    return sizes.find(Readings({0: site}, ranks))
+    return arguments.find(Readings({0: site}, ranks))
 
 
 def test_the_rank_with_the_rare_size_is_at_fault_from_its_first_such_call():
@@ -52,6 +52,22 @@ def test_sizes_may_differ_between_calls_within_a_batch_and_where_the_kind_or_the
     assert not find_resized([(1, 8), (1, 16)], [(1, 8)])
     assert not find_resized([(1, 8)], [(1, 16)], kind="all_to_all")
     assert not find_resized([(1, 8)], [(1, 16)], backend="gloo")
+
+
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_the_rank_with_the_rare_reduction_is_at_fault(backend):
+    site = SampledSite("all_reduce", (Frame("job.py", 3, "main"),))
+    usual, odd = ["SUM", "MAX", "SUM", "SUM"], ["SUM", "MAX", "MIN", "SUM"]
+    ranks = [
+        member(rank, calls=[SampledCall(backend, number, 0, -1, 0, 8, name) for number, name in enumerate(names)])
+        for rank, names in enumerate([odd, usual, usual])
+    ]
+
+    found = arguments.find(Readings({0: site}, ranks))
+
+    assert (found.number, found.ranks, found.peers, found.are_ranks_at_fault) == (2, (0,), (1, 2), True)
+    assert (found.reductions, found.sizes) == (("MIN", "SUM"), None)
+    assert not arguments.find(Readings({0: site}, ranks[1:]))
 
 
 # Crossings

@@ -190,6 +190,22 @@ def test_sizes_that_differ_and_do_not_hang_are_seen_on_nccl(nccl_lab):
     run.assert_verdict("collective-mismatch", set())  # of two ranks, neither is the odd one
 
 
+def test_a_maximum_that_meets_a_sum_is_seen(lab):
+    assert_other_reduction_is_seen(lab)
+
+
+@pytest.mark.not_in_ci
+def test_a_maximum_that_meets_a_sum_is_seen_on_nccl(nccl_lab):
+    assert_other_reduction_is_seen(nccl_lab)
+
+
+def assert_other_reduction_is_seen(lab):
+    run = run_until_warned(lab, ["other_reduction"], "had MAX on rank 1 and SUM on rank 0")
+
+    assert (run.status, run.lines) == (0, lines_of("other_reduction"))
+    run.assert_verdict("collective-mismatch", set())
+
+
 @pytest.mark.not_in_ci
 def test_what_only_looks_like_a_fault_is_healthy_on_nccl(nccl_lab):
     nccl_lab.run(job(nccl_lab, *LOOKALIKES)).assert_healthy()

@@ -254,6 +254,12 @@ def resized(_rank):
         dist.all_reduce(full(1, size=7 if is_odd(step) else 8))  # <- resized
 
 
+@scenario
+def other_reduction(_rank):
+    for step in range(12):
+        dist.all_reduce(full(1), dist.ReduceOp.MAX if is_odd(step) else dist.ReduceOp.SUM)  # <- other_reduction
+
+
 def average(value):
     dist.all_reduce(value)
 

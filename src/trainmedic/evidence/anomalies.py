@@ -26,7 +26,8 @@ class Nonfinite(Struct, frozen=True, omit_defaults=True):
 class Crossing(Struct, frozen=True, omit_defaults=True):
     """Collectives have paired up that do not belong together.
 
-    Ranks make the same two, and one rank's first meets the other's second. Or their sizes differ.
+    Ranks make the same two, and one rank's first meets the other's second. Or they make one, and
+    its sizes or its reductions differ.
     """
 
     world: str  # as `Membership.world`
@@ -39,6 +40,7 @@ class Crossing(Struct, frozen=True, omit_defaults=True):
     peer_frame: Frame
     are_ranks_at_fault: bool = False  # and not `peers`; otherwise nothing shows who is
     sizes: tuple[int, int] | None = None  # of `ranks` and of `peers` in bytes, if they differ
+    reductions: tuple[str, str] | None = None  # likewise, such as MAX and SUM
 
 
 class Drift(Struct, frozen=True, omit_defaults=True):

@@ -30,6 +30,7 @@ class SampledCall(Struct, frozen=True, array_like=True):
     root: int  # -1 for a kind that has none
     step: int
     size: int = 0  # of its first tensor, in bytes
+    reduction: str = ""  # such as SUM
 
 
 class WeightSample(Struct, frozen=True):

@@ -24,7 +24,7 @@ class _GroupSampler:
 
     def __init__(self, group: Any) -> None:
         self.identity = groups.identify(group)
-        self.unsent: deque[tuple[str, int, int, int, int, int]] = deque(maxlen=MAX_UNSENT)
+        self.unsent: deque[tuple[str, int, int, int, int, int, str]] = deque(maxlen=MAX_UNSENT)
         self._stride = pacing.Stride(period_s=1.0, burst=8)
         self._windows = self._left_in_window = 0
 
@@ -78,7 +78,8 @@ def sample(
     if number is None:
         return
     root, steps = _root_of(arguments), counters.value("steps")
-    sampler.unsent.append((backend, number + 1, _number_of(site), root, steps, size))
+    reduction = _reduction_of(arguments)
+    sampler.unsent.append((backend, number + 1, _number_of(site), root, steps, size, reduction))
     _with_unsent[sampler] = None
     if _sending.take():
         _send()
@@ -108,6 +109,13 @@ def _root_of(arguments: tuple[Any, ...]) -> int:
         if type(root) is int:
             return root
     return -1
+
+
+def _reduction_of(arguments: tuple[Any, ...]) -> str:
+    """Return the name of the reduction in a call's options, such as SUM, if it has one."""
+    reduction = getattr(arguments[-1], "reduceOp", None) if arguments else None
+    kind = getattr(reduction, "op", reduction)  # before torch 1.13 it is the enumeration itself
+    return getattr(kind, "name", "")
 
 
 def _number_of(site: Site) -> int:

@@ -12,7 +12,7 @@ from trainmedic import debug
 from trainmedic.cluster.coordinator import Coordinator
 from trainmedic.collect import secrets, sources
 from trainmedic.collect.deadline import within
-from trainmedic.diagnose.anomalies import crossings, drift, members, nonfinite, sizes
+from trainmedic.diagnose.anomalies import arguments, crossings, drift, members, nonfinite
 from trainmedic.diagnose.anomalies.call_order import SourceFile
 from trainmedic.diagnose.finding import Case, Fact
 from trainmedic.evidence import Process
@@ -170,8 +170,8 @@ class AnomalyWatcher:
         return found
 
     async def _find_crossing(self, readings: Readings) -> Crossing | None:
-        if resized := sizes.find(readings):
-            return resized
+        if unlike := arguments.find(readings):
+            return unlike
         suspects = crossings.find_suspects(readings)
         if not suspects:
             return None

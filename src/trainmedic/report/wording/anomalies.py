@@ -109,6 +109,13 @@ def _crossing_phrase(fact: Crossing, case: Case) -> str:
             f"{words.ranks(fact.ranks)} and {fact.sizes[1]} on {words.ranks(fact.peers)}, "
             f"first seen {when}"
         )
+    if fact.reductions:
+        return (
+            f"collectives with different reductions pair up, and give wrong results: the "
+            f"{fact.kind} at {_line(fact.frame)} had {fact.reductions[0]} on "
+            f"{words.ranks(fact.ranks)} and {fact.reductions[1]} on {words.ranks(fact.peers)}, "
+            f"first seen {when}"
+        )
     return (
         f"collectives pair up out of step, and give wrong results: the {fact.kind} of "
         f"{words.ranks(fact.ranks)} at {_line(fact.frame)} met that of {words.ranks(fact.peers)} "
@@ -118,10 +125,10 @@ def _crossing_phrase(fact: Crossing, case: Case) -> str:
 
 @dispatch.rows.register
 def _crossing_rows(fact: Crossing, case: Case) -> list[Row]:
-    if fact.sizes:
+    if arguments := fact.reductions or [f"{size} bytes" for size in fact.sizes or ()]:
         return [
-            Row(words.ranks(ranks), f"called {fact.kind} with {size} bytes", fact.frame)
-            for ranks, size in zip((fact.ranks, fact.peers), fact.sizes, strict=True)
+            Row(words.ranks(ranks), f"called {fact.kind} with {argument}", fact.frame)
+            for ranks, argument in zip((fact.ranks, fact.peers), arguments, strict=True)
         ]
     return [
         Row(words.ranks(fact.ranks), f"called {fact.kind}", fact.frame),
@@ -138,6 +145,8 @@ def _crossing_advice(fact: Crossing, case: Case) -> list[str]:
     distrust = "Do not trust what these collectives have returned since then."
     if fact.sizes:
         return ["Give the tensor one shape and type on all ranks, by padding if need be.", distrust]
+    if fact.reductions:
+        return ["Pass the same `op` on all ranks.", distrust]
     return [
         "Make every rank call the same collectives in the same order. Look for a branch that "
         "depends on the rank or on the data, and that adds, skips or reorders one.",
