@@ -294,7 +294,7 @@ def test_a_bug_while_trainmedic_starts_up_does_not_harm_the_job(lab):
 
 def test_a_sigterm_that_ends_the_job_before_it_reaches_us_is_an_interruption(lab):
     """Slurm signals children before their parents."""
-    patient = "import trainmedic.supervise.attempt as m; m.LATE_SIGTERM_S *= 100; import trainmedic.__main__"
+    patient = "import trainmedic.supervise.signal_handler as m; m.LATE_SIGNAL_S *= 100; import trainmedic.__main__"
     command = lab.python(
         "import os, time\nopen('new', 'w').write(str(os.getpid()))\nos.rename('new', 'pid')\ntime.sleep(600)"
     )

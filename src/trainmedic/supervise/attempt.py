@@ -15,15 +15,13 @@ from trainmedic import debug, launchers
 from trainmedic.cluster.coordinator import Coordinator, LocalNode, NodeResult
 from trainmedic.collect import identity
 from trainmedic.collect.deadline import FOR_EVER, until
-from trainmedic.evidence import Evidence, Interruption, Report, Stop
+from trainmedic.evidence import Evidence, Report, Stop
 from trainmedic.evidence.decisions import AttemptResult, Leftovers, ProgressStatus, RestartDecision
 from trainmedic.evidence.panel import Panel
 from trainmedic.logs import catalogue
 from trainmedic.process import procfs
 from trainmedic.supervise import (
     background,
-    gridengine,
-    group_signals,
     phase_clock,
     retry_statuses,
     roles,
@@ -42,13 +40,11 @@ from trainmedic.supervise.options import STOPPED, Options
 from trainmedic.supervise.progress_monitor import ProgressMonitor
 from trainmedic.supervise.run_state import RunState
 from trainmedic.supervise.sequel import Sequel
+from trainmedic.supervise.signal_handler import SignalHandler
 from trainmedic.supervise.stall_watcher import StallWatcher
 from trainmedic.supervise.stopping import AttemptCleanup
 
-LATE_SIGTERM_S = 0.5
-FATAL_WARNING_S = 60.0  # a job that ends later than this after a warning has lived through it
 UPDATE_KEEPER_EVERY_S = 0.5
-SECOND_CTRL_C_S = 0.2  # one that comes sooner is the same key press, by another route
 
 
 class Attempt:
@@ -80,6 +76,16 @@ class Attempt:
         relay = self._coordinator.file_relay
         self._monitor = ProgressMonitor(job, self._watcher, state.token, relay)
         self._cleanup = AttemptCleanup(job, keeper, self._signals, self._environment_check)
+        self._signal_handler = SignalHandler(
+            job,
+            self._signals,
+            self._watcher,
+            self._coordinator,
+            self._finalizer,
+            is_ending=lambda: self._is_ending,
+            stop=self._stop,
+            save_early=self._save_early,
+        )
         job.on_crash += [self._environment_check.note_libraries, self._coordinator.on_crash]
         job.on_warning.append(self._on_warning)
 
@@ -216,25 +222,8 @@ class Attempt:
                 self._set_root_status(root.status)
         if self._root_status.result() == 0 and not self._has_given_up:
             await background.wait_for_ranks(self._job)
-        elif self._root_status.result() == 128 + signal.SIGTERM:
-            # Slurm signals children before their parents, so our own SIGTERM may be yet to come.
-            await until(lambda: self._evidence.interruption is not None, LATE_SIGTERM_S)
         else:
-            await self._note_fatal_warning(self._root_status.result())
-
-    async def _note_fatal_warning(self, status: int) -> None:
-        """Record a scheduler's warning as an interruption, if the job has died of it."""
-        received, evidence = self._signals, self._evidence
-        if status - 128 in signals.TIME_LIMIT_WARNINGS:  # ours may be yet to come
-            await until(lambda: received.time_limit_warning is not None, LATE_SIGTERM_S)
-        number, time_s = received.time_limit_warning, received.time_limit_warned_at
-        if not (status and number) or time.monotonic() - time_s > FATAL_WARNING_S:
-            return
-        statuses = [process.status for process in evidence.processes.values()]
-        has_died_of_it = status == 128 + number or -number in statuses
-        if (has_died_of_it or gridengine.asks_for_requeue(status)) and not evidence.interruption:
-            noted = self._watcher.note_interruption(number)
-            evidence.interruption = Interruption(time_s, number, bool(noted and noted.during_hang))
+            await self._signal_handler.account_for(self._root_status.result())
 
     # After the job
 
@@ -374,51 +363,11 @@ class Attempt:
 
     def _on_signal(self) -> None:
         if number := self._state.front.next_signal():
-            self._spawn(self._handle_signal(number))
+            self._spawn(self._signal_handler.handle(number))
 
-    async def _handle_signal(self, number: int) -> None:
-        """Act on a signal and, whatever happens, pass it on to the job."""
-        try:
-            if number == signal.SIGWINCH:
-                self._job.output.follow_window_size()
-            elif number in group_signals.ENDING or gridengine.announces_kill(number):
-                await self._handle_interruption(number)
-            elif number in signals.TIME_LIMIT_WARNINGS:
-                self._signals.time_limit_warning = number
-                self._signals.time_limit_warned_at = time.monotonic()
-                # The next attempt would never get it.
-                self._signals.is_restart_called_off |= self._is_ending
-        finally:
-            if number == signal.SIGINT:
-                self._job.output.resume()
-            await self._signals.pass_on(number)
-
-    async def _handle_interruption(self, number: int) -> None:
-        earlier = self._evidence.interruption
-        is_ctrl_c = number == signal.SIGINT
-        if self._is_ending:
-            self._signals.is_restart_called_off = True
-            self._signals.is_in_a_hurry |= is_ctrl_c or not self._job.tree.live
-            self._job.is_out_of_time |= is_ctrl_c
-        elif earlier is None:
-            await self._handle_first_interruption(number)
-        elif is_ctrl_c and _is_earlier_ctrl_c_in_hang(earlier):
-            self._job.is_out_of_time = True
-            self._stop("Ctrl-C was pressed again")
-
-    async def _handle_first_interruption(self, number: int) -> None:
-        """Show and save what is known before the job gets the signal, as SIGKILL may follow."""
-        interruption = self._watcher.note_interruption(number)
-        if interruption is None:
-            return
-        if interruption.during_hang:
-            if self._coordinator.leader_judges_stalls():
-                return  # of a hang on several nodes, only the leader knows enough
-            self._console.show_verdict(await self._finalizer.judge(self._evidence))
-            await until(lambda: self._job.output.has_written_messages, 1.0)
+    def _save_early(self, with_report: bool) -> None:
         self._spawn(self._monitor.save_timeline())
-        is_kill_due = number == signal.SIGTERM or gridengine.announces_kill(number)
-        if is_kill_due and self._job.options.placement.is_first:
+        if with_report:
             self._spawn(
                 self._finalizer.save_early_report(self._evidence, lambda: not self._is_ending)
             )
@@ -430,8 +379,3 @@ def _watcher_class(options: Options) -> type[StallWatcher]:
     from trainmedic.supervise.server_watcher import ServerWatcher  # it imports the leader's code
 
     return ServerWatcher
-
-
-def _is_earlier_ctrl_c_in_hang(interruption: Interruption) -> bool:
-    is_earlier = time.monotonic() - interruption.time > SECOND_CTRL_C_S
-    return interruption.signal == signal.SIGINT and interruption.during_hang and is_earlier
