@@ -21,7 +21,8 @@ from trainmedic.evidence.readings import Readings
 from trainmedic.report.wording import anomalies
 from trainmedic.supervise.job import Job, not_ended
 
-CHECK_EVERY_S = 1.0
+CHECK_EVERY_S, RAREST_CHECK_S = 1.0, 4.0
+CHECK_SHARE = 0.0003  # of one core, which checks exceed only when they are at their rarest
 # Several supervisors share their readings, ever less often as the job goes on.
 RAREST_SHARE_S, SHARES_PER_JOB_SO_FAR = 16.0, 30
 SHARES_PER_S = 10  # at most, for all supervisors together
@@ -72,9 +73,14 @@ class AnomalyWatcher:
 
     async def _check_own_worlds(self) -> None:
         worlds: set[str] = set()
+        pause_s = CHECK_EVERY_S
         while True:
-            await asyncio.sleep(CHECK_EVERY_S)
+            await asyncio.sleep(pause_s)
+            began = time.thread_time()
             worlds = await self._check(self._read_ranks()[0], worlds)
+            affordable_s = min((time.thread_time() - began) / CHECK_SHARE, RAREST_CHECK_S)
+            # Numbers that are not finite are told at the second check that finds them.
+            pause_s = CHECK_EVERY_S if worlds else max(CHECK_EVERY_S, affordable_s)
 
     async def _check_shared_worlds(self) -> None:
         worlds: set[str] = set()

@@ -40,7 +40,14 @@ def _in_group(replicas: list[MemberReadings]) -> Drift | None:
 
 
 def _compare_all(replicas: list[MemberReadings], peer: MemberReadings) -> dict[int, _Difference]:
-    differences = {member.rank: _compare(member, peer) for member in replicas if member is not peer}
+    known = {(sample.backwards, sample.collectives): sample for sample in peer.weights}
+
+    def is_equal(sample: WeightSample) -> bool:
+        return known.get((sample.backwards, sample.collectives), sample) == sample
+
+    # Nearly always the samples are equal to the bit, which is far quicker to see.
+    unequal = (member for member in replicas if not all(map(is_equal, member.weights)))
+    differences = {member.rank: _compare(member, peer) for member in unequal if member is not peer}
     return {rank: difference for rank, difference in differences.items() if difference}
 
 
