@@ -56,6 +56,10 @@ class Listening(Message, tag="listening"):
     """From now on the probe answers questions."""
 
 
+class ShuttingDown(Message, tag="shutting-down"):
+    """Python is shutting down, so the probe answers no more questions."""
+
+
 class UsesRay(Message, tag="ray"):
     """The process connects to a Ray cluster."""
 
@@ -232,6 +236,7 @@ AnyMessage = (
     | PossibleSecrets
     | Torch
     | Listening
+    | ShuttingDown
     | UsesRay
     | Worker
     | OtherFramework

@@ -269,6 +269,8 @@ class Probes:
                 pass
             case messages.Listening():
                 link.listening = True
+            case messages.ShuttingDown():
+                self.stop_waiting_for(link.pid)
             case messages.Echo():
                 self.echo_fds[link.pid] = message.fd
             case messages.Answer():

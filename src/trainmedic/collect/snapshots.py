@@ -111,7 +111,8 @@ async def _sample(
     tasks = procfs.tasks(process.pid) if is_rank else {}
     answer = await probes.ask(process.pid, "threads", ANSWER_DEADLINE_S)
     if answer is None:
-        sample.problem = "its probe did not answer, as when a thread holds the GIL"
+        if probes.is_listening(process.pid):  # or else the process is on its way out
+            sample.problem = "its probe did not answer, as when a thread holds the GIL"
         return sample
     sample.threads = answer.threads
     sample.native_threads = answer.native_threads

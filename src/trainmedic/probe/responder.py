@@ -70,6 +70,7 @@ def stop() -> None:
     """
     if _is_started:
         _answering.acquire(timeout=EXIT_WAIT_S)
+        link.send("shutting-down")
 
 
 def reset_after_fork() -> None:
