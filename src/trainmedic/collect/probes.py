@@ -53,6 +53,7 @@ class _Link:
     pid: int
     process: Process | None  # None while it is not known to belong to the job
     listening: bool = False  # it answers questions
+    is_shutting_down: bool = False  # a last answer may still be on its way
     own_read_bytes: int = 0
     parts: bytearray = field(default_factory=bytearray)  # of a message in several packets
     last_question: int = 0
@@ -268,13 +269,14 @@ class Probes:
             case _ if process is None:
                 pass
             case messages.Listening():
-                link.listening = True
+                link.listening = not link.is_shutting_down
             case messages.ShuttingDown():
+                link.is_shutting_down = True
                 self.stop_waiting_for(link.pid)
             case messages.Echo():
                 self.echo_fds[link.pid] = message.fd
             case messages.Answer():
-                link.listening = True
+                link.listening = not link.is_shutting_down
                 self._handle_answer(link, process, message)
             case messages.Reading():
                 self.readings.add(process, message)

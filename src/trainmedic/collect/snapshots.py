@@ -132,7 +132,7 @@ async def _sample(
             sample.collectives = answer.collectives
             sample.calls = answer.calls
             sample.problem = answer.problem
-        else:
+        elif probes.is_listening(process.pid):
             sample.problem = "its Flight Recorder did not answer"
     return sample
 
