@@ -84,11 +84,10 @@ async def paused_python_stacks(pid: int) -> tuple[Thread, ...]:
     """
     pause = [sys.executable, "-I", "-S", str(Path(__file__).with_name("pause.py")), str(pid)]
     command = [*pause, *_py_spy_command(pid, _DUMP)]
-    deadline_s = PYTHON_DEADLINE_S / 2
-    for _ in range(PAUSED_TRIES - 1):
+    for _ in range(PAUSED_TRIES):
         with contextlib.suppress(StackError):
-            return _parse_dump(await _run(command, deadline_s)).threads
-    return _parse_dump(await _run(command, deadline_s)).threads
+            return _parse_dump(await _run(command, PYTHON_DEADLINE_S / 2)).threads
+    return await python_stacks(pid)
 
 
 async def dump(pid: int, deadline_s: float) -> PythonThreads:

@@ -88,7 +88,7 @@ class GroupSignalDetector:
     def repeat_pending(self) -> None:
         """Send this process the signals that the idle one holds.
 
-        A new child of the group calls this with them blocked. It has then had each of them once,
+        A new child of the group calls this with them blocked. It then has each of them pending,
         whether it was sent before the fork or after.
         """
         for number in pending_at(self._process.pid) if self._process else ():
