@@ -21,8 +21,8 @@ from trainmedic.evidence.readings import Readings
 from trainmedic.report.wording import anomalies
 from trainmedic.supervise.job import Job, not_ended
 
-CHECK_EVERY_S, RAREST_CHECK_S = 1.0, 4.0
-CHECK_SHARE = 0.0003  # of one core, which checks exceed only when they are at their rarest
+CHECK_EVERY_S = 1.0
+COMPARISON_SHARE, RAREST_COMPARISON_S = 0.0003, 4.0  # the share is of one core
 # Several supervisors share their readings, ever less often as the job goes on.
 RAREST_SHARE_S, SHARES_PER_JOB_SO_FAR = 16.0, 30
 SHARES_PER_S = 10  # at most, for all supervisors together
@@ -73,14 +73,16 @@ class AnomalyWatcher:
 
     async def _check_own_worlds(self) -> None:
         worlds: set[str] = set()
-        pause_s = CHECK_EVERY_S
+        compare_at = 0.0
         while True:
-            await asyncio.sleep(pause_s)
-            began = time.thread_time()
-            worlds = await self._check(self._read_ranks()[0], worlds)
-            affordable_s = min((time.thread_time() - began) / CHECK_SHARE, RAREST_CHECK_S)
-            # Numbers that are not finite are told at the second check that finds them.
-            pause_s = CHECK_EVERY_S if worlds else max(CHECK_EVERY_S, affordable_s)
+            await asyncio.sleep(CHECK_EVERY_S)
+            readings, _ = self._read_ranks()
+            if time.monotonic() >= compare_at:
+                began = time.thread_time()
+                await self._check_differences(readings)
+                affordable_s = (time.thread_time() - began) / COMPARISON_SHARE
+                compare_at = time.monotonic() + min(affordable_s, RAREST_COMPARISON_S)
+            worlds = self._check_numbers(readings, worlds)
 
     async def _check_shared_worlds(self) -> None:
         worlds: set[str] = set()
@@ -93,7 +95,9 @@ class AnomalyWatcher:
                     await self._share(shared)
                 if self._coordinator.compares_all_ranks():
                     await asyncio.sleep(period_s / 2)
-                    worlds = await self._check(await self._read_all(), worlds)
+                    readings = await self._read_all()
+                    await self._check_differences(readings)
+                    worlds = self._check_numbers(readings, worlds)
 
     # Gathering
 
@@ -141,10 +145,12 @@ class AnomalyWatcher:
 
     # Judging
 
-    async def _check(self, readings: Readings, earlier: set[str]) -> set[str]:
-        """Warn of what is new. Return the worlds whose numbers are bad, as `earlier` were."""
+    async def _check_differences(self, readings: Readings) -> None:
         for anomaly in await self._compare(readings):
             self._warn(anomaly)
+
+    def _check_numbers(self, readings: Readings, earlier: set[str]) -> set[str]:
+        """Warn of what is new. Return the worlds whose numbers are bad, as `earlier` were."""
         blowups = {blowup.world: blowup for blowup in nonfinite.find(readings.nonfinite)}
         # Only at the second check have all ranks told when theirs began.
         for world in sorted((blowups.keys() & earlier) - self._blowups_told):
