@@ -70,6 +70,20 @@ def test_the_rank_with_the_rare_reduction_is_at_fault(backend):
     assert not arguments.find(Readings({0: site}, ranks[1:]))
 
 
+@pytest.mark.parametrize(
+    ("backend", "other", "is_found"),
+    [("nccl", "", False), ("nccl", "PREMUL_SUM", False), ("gloo", "AVG", False), ("nccl", "AVG", True)],
+)
+def test_a_sum_may_meet_an_unknown_reduction_or_one_that_only_scales_its_own_values(backend, other, is_found):
+    site = SampledSite("all_reduce", (Frame("job.py", 3, "main"),))
+    ranks = [
+        member(rank, calls=[SampledCall(backend, number, 0, -1, 0, 8, name, number) for number in range(3)])
+        for rank, name in enumerate(["SUM", other])
+    ]
+
+    assert bool(arguments.find(Readings({0: site}, ranks))) == is_found
+
+
 # Crossings
 
 

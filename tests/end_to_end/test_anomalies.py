@@ -199,6 +199,24 @@ def test_a_maximum_that_meets_a_sum_is_seen_on_nccl(nccl_lab):
     assert_other_reduction_is_seen(nccl_lab)
 
 
+@pytest.mark.drills
+def test_a_message_from_cpp_that_shifts_the_numbers_of_gloo_makes_no_reductions_differ(lab):
+    command = lab.python("""
+        import torch, torch.distributed as dist
+        def main(rank):
+            dist.init_process_group("gloo", store=dist.FileStore("store", 3), rank=rank, world_size=3)
+            ops, group = torch.ops._c10d_functional, dist.group.WORLD.group_name
+            if rank < 2:
+                ops.wait_tensor((ops.irecv if rank else ops.isend)(torch.ones(1), 1 - rank, 0, group))
+            for op in (dist.ReduceOp.MIN, dist.ReduceOp.MAX, dist.ReduceOp.SUM) * 6:
+                dist.all_reduce(torch.ones(1), op)
+            dist.destroy_process_group()
+        torch.multiprocessing.start_processes(main, nprocs=3, start_method="fork")
+    """)
+
+    lab.run(command).assert_healthy()
+
+
 def assert_other_reduction_is_seen(lab):
     run = run_until_warned(lab, ["other_reduction"], "had MAX on rank 1 and SUM on rank 0")
 

@@ -30,7 +30,8 @@ class SampledCall(Struct, frozen=True, array_like=True):
     root: int  # -1 for a kind that has none
     step: int
     size: int = 0  # of its first tensor, in bytes
-    reduction: str = ""  # such as SUM
+    reduction: str = ""  # such as SUM, if it is known
+    position: int = 0  # among the collectives that the rank has called from Python in the group
 
 
 class WeightSample(Struct, frozen=True):

@@ -24,7 +24,7 @@ class _GroupSampler:
 
     def __init__(self, group: Any) -> None:
         self.identity = groups.identify(group)
-        self.unsent: deque[tuple[str, int, int, int, int, int, str]] = deque(maxlen=MAX_UNSENT)
+        self.unsent: deque[tuple[object, ...]] = deque(maxlen=MAX_UNSENT)
         self._stride = pacing.Stride(period_s=1.0, burst=8)
         self._windows = self._left_in_window = 0
 
@@ -38,11 +38,17 @@ class _GroupSampler:
         self._left_in_window -= 1
         return True
 
+    @property
+    def position(self) -> int:
+        """How many calls there have been, up to the one that was picked last."""
+        return self._windows * WINDOW_CALLS - self._left_in_window
+
 
 _is_watching = False
 _samplers: weakref.WeakKeyDictionary[groups.Traffic, _GroupSampler] = weakref.WeakKeyDictionary()
 _with_unsent: dict[_GroupSampler, None] = {}  # they outlive a group that is destroyed
 _site_numbers: dict[Site, int] = {}  # of those that have been sent
+_reduction_names: dict[int, str] = {}  # pybind11 searches for a name each time
 _sending = pacing.Budget(period_s=2.0, burst=1)
 
 
@@ -78,8 +84,8 @@ def sample(
     if number is None:
         return
     root, steps = _root_of(arguments), counters.value("steps")
-    reduction = _reduction_of(arguments)
-    sampler.unsent.append((backend, number + 1, _number_of(site), root, steps, size, reduction))
+    call = backend, number + 1, _number_of(site), root, steps, size, _reduction_of(arguments)
+    sampler.unsent.append((*call, sampler.position))
     _with_unsent[sampler] = None
     if _sending.take():
         _send()
@@ -114,8 +120,10 @@ def _root_of(arguments: tuple[Any, ...]) -> int:
 def _reduction_of(arguments: tuple[Any, ...]) -> str:
     """Return the name of the reduction in a call's options, such as SUM, if it has one."""
     reduction = getattr(arguments[-1], "reduceOp", None) if arguments else None
-    kind = getattr(reduction, "op", reduction)  # before torch 1.13 it is the enumeration itself
-    return getattr(kind, "name", "")
+    kind = getattr(reduction, "op", None)
+    if kind is not None and int(kind) not in _reduction_names:
+        _reduction_names[int(kind)] = kind.name
+    return "" if kind is None else _reduction_names[int(kind)]
 
 
 def _number_of(site: Site) -> int:

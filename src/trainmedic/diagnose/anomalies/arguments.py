@@ -32,26 +32,36 @@ def find(readings: Readings) -> Crossing | None:
 
 def _differing_calls(group: list[MemberReadings]) -> Iterator[Versions]:
     """Yield the collectives from one site that are not the same on all ranks, oldest first."""
-    versions: defaultdict[tuple[int, str, int], Versions] = defaultdict(dict)
+    versions: defaultdict[tuple[int, str, int, int], Versions] = defaultdict(dict)
     for member in group:
         # The members of a batch share a number, and the samples may begin or end within one.
         uses = Counter((call.backend, call.number) for call in member.calls)
         for call in member.calls[1:-1]:
+            # Gloo's numbers also count messages that C++ sends, so they alone show no pair.
+            position = 0 if call.backend == "nccl" else call.position
             if uses[call.backend, call.number] == 1:
-                versions[call.number, call.backend, call.site][member.rank] = call
+                versions[call.number, call.backend, call.site, position][member.rank] = call
     for _, calls in sorted(versions.items()):
         if len({(call.size, call.reduction) for call in calls.values()}) > 1:
             yield calls
 
 
 def _compare(world: str, site: SampledSite, calls: Versions) -> Crossing | None:
-    if len({call.reduction for call in calls.values()}) > 1:
-        crossing, odd, usual = _describe(world, site, calls, lambda call: call.reduction)
+    reducing = {rank: call for rank, call in calls.items() if call.reduction}
+    if len(set(map(_combination, reducing.values()))) > 1:
+        crossing, odd, usual = _describe(world, site, reducing, _combination)
         return replace(crossing, reductions=(odd.reduction, usual.reduction))
-    if site.kind in SAME_INPUT_SIZE and next(iter(calls.values())).backend == "nccl":
+    sizes = {call.size for call in calls.values() if call.backend == "nccl"}
+    if site.kind in SAME_INPUT_SIZE and len(sizes) > 1:
         crossing, odd, usual = _describe(world, site, calls, lambda call: call.size)
         return replace(crossing, sizes=(odd.size, usual.size))
     return None
+
+
+def _combination(call: SampledCall) -> str:
+    """Return how a call combines the ranks' values. A rank may scale its own as it likes."""
+    divides_result = call.reduction == "AVG" and call.backend == "gloo"
+    return "SUM" if divides_result or call.reduction == "PREMUL_SUM" else call.reduction
 
 
 def _describe(
