@@ -18,11 +18,22 @@ def filled(value, length=1):
 
 
 def batch():
-    return torch.randn(4, 8).cuda()
+    return torch.randn(8).cuda()
+
+
+class Affine(nn.Module):
+    """A layer that the stand-in computes. A matrix product would give whatever was in memory, even NaN."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(8)), nn.Parameter(torch.zeros(8))
+
+    def forward(self, values):
+        return values * self.weight + self.bias
 
 
 def network():
-    return nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2)).cuda()
+    return nn.Sequential(Affine(), Affine()).cuda()
 
 
 def update(optimizer, loss):
@@ -327,7 +338,7 @@ class NcclExercises:
     @cached_property
     def _replicated(self):
         model = DistributedDataParallel(network(), device_ids=[torch.cuda.current_device()])
-        return model, torch.optim.SGD(model.parameters(), lr=0.01)
+        return model, torch.optim.SGD(model.parameters(), lr=1e-6)
 
     @cached_property
     def _sharded(self):
@@ -336,7 +347,7 @@ class NcclExercises:
         model = network()
         for module in (*model, model):
             fully_shard(module)
-        return model, torch.optim.SGD(model.parameters(), lr=0.01)
+        return model, torch.optim.SGD(model.parameters(), lr=1e-6)
 
     @cached_property
     def _pairs(self):
