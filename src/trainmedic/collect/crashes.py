@@ -53,7 +53,10 @@ class HeldCrash:
         self.own_tid = self.tid and procfs.namespace_tid(self.process.pid, self.tid)
 
     async def ask_for_threads(self, links: probes.Probes) -> tuple[Thread, ...]:
-        """Return the Python threads if that takes no pause, and otherwise none."""
+        """Return the Python threads from the probe, or from py-spy if the crash holds the GIL.
+
+        Return none if neither can tell. Only a read that pauses the process is left then.
+        """
         pid = self.process.pid
         asking = asyncio.create_task(links.ask(pid, "threads", THREADS_DEADLINE_S))
         await asyncio.wait([asking], timeout=USUAL_ANSWER_S)

@@ -134,7 +134,7 @@ class Probes:
         return pid in self._links and self._links[pid].listening
 
     def stop_waiting_for(self, pid: int) -> None:
-        """Take a probe for one that does not listen, until it answers after all."""
+        """End the open questions to a probe, and ask it no more unless it answers after all."""
         if link := self._links.get(pid):
             link.listening = False
             link.drop_questions()

@@ -82,7 +82,7 @@ class AnomalyWatcher:
                 await self._check_differences(readings)
                 affordable_s = (time.thread_time() - began) / COMPARISON_SHARE
                 compare_at = time.monotonic() + min(affordable_s, RAREST_COMPARISON_S)
-            worlds = self._check_numbers(readings, worlds)
+            worlds = self._check_nonfinite(readings, worlds)
 
     async def _check_shared_worlds(self) -> None:
         worlds: set[str] = set()
@@ -97,7 +97,7 @@ class AnomalyWatcher:
                     await asyncio.sleep(period_s / 2)
                     readings = await self._read_all()
                     await self._check_differences(readings)
-                    worlds = self._check_numbers(readings, worlds)
+                    worlds = self._check_nonfinite(readings, worlds)
 
     # Gathering
 
@@ -146,11 +146,12 @@ class AnomalyWatcher:
     # Judging
 
     async def _check_differences(self, readings: Readings) -> None:
+        """Warn of ranks whose collectives or weights newly differ."""
         for anomaly in await self._compare(readings):
             self._warn(anomaly)
 
-    def _check_numbers(self, readings: Readings, earlier: set[str]) -> set[str]:
-        """Warn of what is new. Return the worlds whose numbers are bad, as `earlier` were."""
+    def _check_nonfinite(self, readings: Readings, earlier: set[str]) -> set[str]:
+        """Warn of NaN and the like. Return the worlds that have it now, as `earlier` did before."""
         blowups = {blowup.world: blowup for blowup in nonfinite.find(readings.nonfinite)}
         # Only at the second check have all ranks told when theirs began.
         for world in sorted((blowups.keys() & earlier) - self._blowups_told):
@@ -182,8 +183,8 @@ class AnomalyWatcher:
         return found
 
     async def _find_crossing(self, readings: Readings) -> Crossing | None:
-        if unlike := arguments.find(readings):
-            return unlike
+        if crossing := arguments.find(readings):
+            return crossing
         suspects = crossings.find_suspects(readings)
         if not suspects:
             return None

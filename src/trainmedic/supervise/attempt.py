@@ -223,7 +223,7 @@ class Attempt:
         if self._root_status.result() == 0 and not self._has_given_up:
             await background.wait_for_ranks(self._job)
         else:
-            await self._signal_handler.account_for(self._root_status.result())
+            await self._signal_handler.note_fatal_signal(self._root_status.result())
 
     # After the job
 

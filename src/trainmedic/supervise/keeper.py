@@ -123,7 +123,8 @@ def _spawn(job: JobCommand) -> subprocess.Popen[bytes]:
     """Start the command as a shell would, which also runs a script that has no #! line."""
     stdout, stderr = job.output.job_ends
 
-    def take_signals() -> None:
+    def prepare_signals() -> None:
+        """Give the child the signals that it has missed, and then the user's signal mask."""
         job.group_signals.repeat_pending()
         if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would swallow it
@@ -136,7 +137,7 @@ def _spawn(job: JobCommand) -> subprocess.Popen[bytes]:
             stdout=stdout,
             stderr=stderr,
             close_fds=False,  # MPI launchers pass descriptors down; ours are all close-on-exec
-            preexec_fn=take_signals,
+            preexec_fn=prepare_signals,
         )
 
     try:

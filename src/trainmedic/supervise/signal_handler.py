@@ -49,7 +49,7 @@ class SignalHandler:
                 self.job.output.resume()
             await self.received.pass_on(number)
 
-    async def account_for(self, status: int) -> None:
+    async def note_fatal_signal(self, status: int) -> None:
         """Record the signal from outside that the command has died of, if there is one."""
         if status == 128 + signal.SIGTERM:
             await until(lambda: self.job.evidence.interruption is not None, LATE_SIGNAL_S)

@@ -1,5 +1,7 @@
 """The words for faults that a job trains on with, for its warnings and for its verdict."""
 
+from collections.abc import Sequence
+
 from trainmedic.diagnose import call_stacks
 from trainmedic.diagnose.anomalies.nonfinite import Blowup
 from trainmedic.diagnose.anomalies.verdict import Earlier
@@ -125,11 +127,10 @@ def _crossing_phrase(fact: Crossing, case: Case) -> str:
 
 @dispatch.rows.register
 def _crossing_rows(fact: Crossing, case: Case) -> list[Row]:
-    if arguments := fact.reductions or [f"{size} bytes" for size in fact.sizes or ()]:
-        return [
-            Row(words.ranks(ranks), f"called {fact.kind} with {argument}", fact.frame)
-            for ranks, argument in zip((fact.ranks, fact.peers), arguments, strict=True)
-        ]
+    if fact.sizes:
+        return _argument_rows(fact, [f"{size} bytes" for size in fact.sizes])
+    if fact.reductions:
+        return _argument_rows(fact, fact.reductions)
     return [
         Row(words.ranks(fact.ranks), f"called {fact.kind}", fact.frame),
         Row(words.ranks(fact.peers), f"called {fact.kind}", fact.peer_frame),
@@ -137,6 +138,13 @@ def _crossing_rows(fact: Crossing, case: Case) -> list[Row]:
             "Why",
             "one of these calls follows the other, and collectives pair up by their order alone",
         ),
+    ]
+
+
+def _argument_rows(fact: Crossing, arguments: Sequence[str]) -> list[Row]:
+    return [
+        Row(words.ranks(ranks), f"called {fact.kind} with {argument}", fact.frame)
+        for ranks, argument in zip((fact.ranks, fact.peers), arguments, strict=True)
     ]
 
 
